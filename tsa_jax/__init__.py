@@ -1,0 +1,1 @@
+"""Task-similarity-aware meta-learning in JAX."""

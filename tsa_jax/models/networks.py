@@ -1,0 +1,71 @@
+"""The two networks of the few-shot literature."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from tsa_jax.models.layers import ConvBlock
+
+
+class MLP(nn.Module):
+    """A ReLU network on flattened inputs.
+
+    Attributes:
+        hidden: The widths of the hidden layers.
+        outputs: The width of a final linear layer; `None` returns the last hidden layer.
+        dtype: The type to compute in. Parameters and outputs stay at least float32.
+    """
+
+    hidden: Sequence[int] = (40, 40)
+    outputs: int | None = None
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        x = inputs.reshape(len(inputs), -1)
+        for i, width in enumerate(self.hidden):
+            x = nn.relu(nn.Dense(width, dtype=self.dtype, name=f"layer{i}")(x))
+        return _head(_widen(x), self.outputs)
+
+
+class ConvNet(nn.Module):
+    """Blocks of 3x3 convolution, batch norm, ReLU and max-pool, then a linear head.
+
+    Attributes:
+        outputs: The width of the head; `None` returns the features.
+        filters: Channels in each block.
+        depth: The number of blocks. Beyond 4, the 4 pools are spread evenly among them.
+        features: Average the last map over space, flatten it, or keep it as a map.
+        scale: Give batch norm a learned scale as well as an offset.
+        dtype: The type to compute in. Parameters and outputs stay at least float32.
+    """
+
+    outputs: int | None = None
+    filters: int = 32
+    depth: int = 4
+    features: Literal["mean", "flatten", "map"] = "flatten"
+    scale: bool = False
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for i in range(self.depth):
+            pool = self.depth <= 4 or (4 * i) % self.depth < 4
+            x = ConvBlock(self.filters, self.scale, pool, self.dtype, name=f"block{i}")(x)
+        x = _widen(x)
+        if self.features == "mean":
+            x = x.mean((1, 2))
+        elif self.features == "flatten":
+            x = x.reshape(len(x), -1)
+        return _head(x, self.outputs)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _head(x: jax.Array, outputs: int | None) -> jax.Array:
+    return x if outputs is None else nn.Dense(outputs, name="head")(x)

@@ -1,0 +1,74 @@
+"""The records and protocols that the rest of the library is written against."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+PyTree = Any
+Array = Any  # A JAX or NumPy array.
+Metrics = dict[str, jax.Array]
+LossFn = Callable[[jax.Array, jax.Array], jax.Array]
+"""`(outputs, targets) -> scalar`, a mean over examples."""
+
+
+class Batch(NamedTuple):
+    """Examples along the first axis.
+
+    The built-in task sources give float32 inputs (images are `[n, height, width, 3]` in
+    [0, 1]) and targets `[n, outputs]`. Class labels are one-hot, so that the number of classes
+    is part of a task's shape.
+    """
+
+    inputs: Array
+    targets: Array
+
+
+class Task(NamedTuple):
+    """The examples to adapt on, and the examples to be judged on."""
+
+    support: Batch
+    query: Batch
+
+
+class Learner(NamedTuple):
+    """A meta-learning method, as four pure functions on one task.
+
+    Training calls `init` and `loss`. Evaluation calls `adapt` and `predict`, so it cannot see
+    the query targets.
+
+    Attributes:
+        init: `(key, support) -> params`.
+        adapt: `(params, key, support) -> adapted`, any pytree.
+        loss: `(params, key, task) -> (loss, metrics)`; its gradient is the meta-gradient.
+        predict: `(adapted, inputs) -> outputs`: logits, or regression values.
+    """
+
+    init: Callable[[jax.Array, Batch], PyTree]
+    adapt: Callable[[PyTree, jax.Array, Batch], PyTree]
+    loss: Callable[[PyTree, jax.Array, Task], tuple[jax.Array, Metrics]]
+    predict: Callable[[PyTree, jax.Array], jax.Array]
+
+
+class Adapted(NamedTuple):
+    """What a gradient-based learner's `adapt` returns. TSA wraps any learner that does.
+
+    Attributes:
+        params: The adapted parameters, with the structure that `init` returns.
+        context: Whatever else `predict` needs, such as the support's batch-norm statistics.
+    """
+
+    params: PyTree
+    context: PyTree = None
+
+
+class TaskSource(Protocol):
+    """Numbered tasks. A task depends on the source's seed, its split and its index alone."""
+
+    @property
+    def domains(self) -> tuple[str, ...]:
+        """Names of the datasets or families mixed. Task `i` is from `domains[i % len(domains)]`."""
+
+    def sample(self, split: str, indices: np.ndarray) -> Task:
+        """Builds tasks of `"train"`, `"val"` or `"test"`, stacked along a new first axis."""
