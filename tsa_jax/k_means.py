@@ -1,0 +1,351 @@
+"""k-means for many long, nearly equal vectors, on one device or sharded over several.
+
+The points are only ever read a block of rows at a time. Each block is centred as it is read, so
+that distances do not cancel, and serves every restart while it is in cache.
+"""
+
+import functools
+import math
+import numbers
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tsa_jax.errors import UserError
+from tsa_jax.types import Array, PyTree
+
+_CPU_BLOCK = 2**21  # Numbers in a block of rows.
+_ACCELERATOR_BLOCK = 2**26
+_TIE = 1e-5  # Costs this close, relatively, are equal: rounding must not choose between them.
+
+_einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+
+class KMeansResult(NamedTuple):
+    """The best of the restarts.
+
+    Attributes:
+        centroids: `[k, d]`.
+        labels: `[n]`, each point's nearest centroid; -1 where `mask` is false.
+        inertia: The sum of the squared distances from the points to their centroids.
+        iterations: Rounds of assigning points and moving centroids.
+        converged: Whether the last round changed no label.
+    """
+
+    centroids: jax.Array
+    labels: jax.Array
+    inertia: jax.Array
+    iterations: jax.Array
+    converged: jax.Array
+
+
+def kmeans(
+    key: jax.Array,
+    points: Array,
+    k: int,
+    *,
+    restarts: int = 4,
+    max_iterations: int = 100,
+    init: Array | None = None,
+    mask: Array | None = None,
+    axis_name: Hashable | None = None,
+) -> KMeansResult:
+    """Lloyd's algorithm from greedy k-means++ seeds.
+
+    An empty cluster is refilled with the point farthest from its centroid. With fewer than `k`
+    distinct points some clusters stay empty, and their centroids stay where they were seeded.
+
+    Args:
+        key: A random key; under `pmap`, the same on every device.
+        points: `[n, d]`. Integers and half-precision floats are clustered in float32.
+        k: The number of clusters. Static under `jit`, as are the next two.
+        restarts: How many seedings to run. The one with the lowest inertia is returned.
+        max_iterations: The most rounds that a restart may take.
+        init: `[k, d]` centroids to start from, once, in place of the seedings.
+        mask: `[n]`, false for padding. Padding may hold anything, NaN included.
+        axis_name: The `pmap` axis over which the rows are split, in order, with any padding at
+            the very end. The points stay on their devices, `labels` are each device's own, and
+            the result is the one-device result up to rounding.
+
+    Raises:
+        UserError: For bad shapes or counts and, outside `jit`, for values that are not finite.
+            Under `jit` such values give an `inertia` that is not finite.
+    """
+    points = jnp.asarray(points)
+    init = None if init is None else jnp.asarray(init)
+    mask = None if mask is None else jnp.asarray(mask, bool)
+    _check_count("k", k, 1)
+    _check_count("restarts", restarts, 1)
+    _check_count("max_iterations", max_iterations, 0)
+    _check_arrays(points, k, init, mask, axis_name)
+    result = _kmeans(key, points, init, mask, int(k), int(restarts), max_iterations, axis_name)
+    if not isinstance(result.inertia, jax.core.Tracer) and not math.isfinite(result.inertia):
+        raise UserError(
+            "k-means was given NaN, infinity, or values too large to square. "
+            "Remove or rescale them; if they are adapted weights, lower the inner learning rate."
+        )
+    return result
+
+
+def nearest(point: Array, centroids: Array) -> jax.Array:
+    """The index of the row of `centroids` `[k, d]` that is closest to `point` `[d]`."""
+    point, centroids = jnp.asarray(point), jnp.asarray(centroids)
+    if centroids.ndim != 2 or point.shape != centroids.shape[1:]:
+        raise UserError(
+            f"nearest takes one point [d] and centroids [k, d], not {point.shape} and "
+            f"{centroids.shape}. Use jax.vmap for many points."
+        )
+    gaps = centroids.astype(jnp.result_type(point, centroids, jnp.float32)) - point
+    return jnp.argmin(jnp.sum(jnp.square(gaps), axis=1))
+
+
+def _check_count(name: str, value: int, least: int) -> None:
+    if isinstance(value, jax.core.Tracer):
+        raise UserError(f"{name} must be static under jit: name it in static_argnames.")
+    if not isinstance(value, numbers.Integral) or value < least:
+        raise UserError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+
+
+def _check_arrays(
+    points: jax.Array,
+    k: int,
+    init: jax.Array | None,
+    mask: jax.Array | None,
+    axis_name: Hashable | None,
+) -> None:
+    if points.ndim != 2 or not points.shape[1] or jnp.iscomplexobj(points):
+        raise UserError(
+            f"points must be a real matrix [n, d], not {points.dtype}{list(points.shape)}. "
+            "Flatten each point into one row."
+        )
+    count, width = points.shape
+    if init is not None and init.shape != (k, width):
+        raise UserError(f"init must have shape [k, d] = {(k, width)}, not {init.shape}.")
+    if mask is not None and mask.shape != (count,):
+        raise UserError(f"mask must have one entry a point, {(count,)}, not {mask.shape}.")
+    if axis_name is not None:
+        count *= jax.lax.axis_size(axis_name)
+    elif mask is not None and not isinstance(mask, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            count = int(mask.sum())
+    if k > count:
+        raise UserError(f"Cannot make {k} clusters from {count} points. Lower k or add points.")
+
+
+class _Points:
+    """This device's rows, seen from the mean of all rows, and the exchanges between devices."""
+
+    def __init__(self, rows: jax.Array, mask: jax.Array | None, axis_name: Hashable | None):
+        self._rows, self._axis_name = rows, axis_name
+        self.count, self.width = rows.shape
+        self.dtype = jnp.promote_types(rows.dtype, jnp.float32)
+        self.mask = jnp.ones(self.count, bool) if mask is None else mask
+        self._first = 0 if axis_name is None else jax.lax.axis_index(axis_name) * self.count
+        self.index = self._first + jnp.arange(self.count)
+        self.mean = jnp.zeros(self.width, self.dtype)
+        _, total = self.sweep(
+            lambda x, real: (None, _einsum("b,bd->d", real.astype(x.dtype), x)), 1
+        )
+        self.mean = total / self.total(self.mask.sum())
+
+    def total(self, local: PyTree) -> PyTree:
+        return local if self._axis_name is None else jax.lax.psum(local, self._axis_name)
+
+    def sweep(
+        self, fn: Callable[[jax.Array, jax.Array], tuple[PyTree, PyTree]], columns: int
+    ) -> tuple[PyTree, PyTree]:
+        """Runs `fn(centred block, which rows count) -> (per-row values, sums)` over all rows.
+
+        `columns` is about how many numbers `fn` makes for each row. Returns the per-row values
+        of this device, and the sums over every block of every device.
+        """
+        budget = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+        blocks = -(-self.count // max(8, budget // (self.width + columns)))
+        size = -(-self.count // blocks)
+
+        def visit(block: int | jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
+            # The last block reaches back to be full; rows seen before do not count again.
+            start = jnp.minimum(block * size, self.count - size)
+            real = jax.lax.dynamic_slice_in_dim(self.mask, start, size)
+            rows = jax.lax.dynamic_slice_in_dim(self._rows, start, size)
+            rows = jnp.where(real[:, None], rows.astype(self.dtype) - self.mean, 0)
+            return start, *fn(rows, real & (start + jnp.arange(size) >= block * size))
+
+        def step(block: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            start, values, sums = visit(block)
+            put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(put, carry[0], values), jax.tree.map(jnp.add, carry[1], sums)
+
+        _, values, sums = jax.eval_shape(visit, 0)
+        values = jax.tree.map(lambda v: jnp.zeros((self.count, *v.shape[1:]), v.dtype), values)
+        sums = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), sums)
+        values, sums = jax.lax.fori_loop(0, blocks, step, (values, sums))
+        return values, self.total(sums)
+
+    def argmax(self, scores: jax.Array) -> jax.Array:
+        """The global index of the first real row with the highest of `scores` `[n, ...]`."""
+        scores = jnp.where(self.mask, jnp.moveaxis(scores, 0, -1), -jnp.inf)
+        index = self._first + jnp.argmax(scores, axis=-1)
+        if self._axis_name is None:
+            return index
+        best = scores.max(axis=-1)
+        holder = best == jax.lax.pmax(best, self._axis_name)
+        return jax.lax.pmin(jnp.where(holder, index, jnp.iinfo(index.dtype).max), self._axis_name)
+
+    def pick(self, values: jax.Array, index: jax.Array) -> jax.Array:
+        """`values[index]` for global indices, from whichever device holds each."""
+        local = index - self._first
+        held = (local >= 0) & (local < self.count)
+        found = values[jnp.clip(local, 0, self.count - 1)]
+        return self.total(jnp.where(held.reshape(held.shape + (1,) * (values.ndim - 1)), found, 0))
+
+    def rows(self, index: jax.Array) -> jax.Array:
+        return self.pick(self._rows, index).astype(self.dtype) - self.mean
+
+
+def _scorer(centroids: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """For centroids `[r, k, d]`: rows `[b, d]` -> `[b, r, k]` of ‖x − c‖² − ‖x‖²."""
+    lengths = jnp.sum(jnp.square(centroids), axis=-1)
+    return lambda rows: lengths - 2 * _einsum("bd,rkd->brk", rows, centroids)
+
+
+def _cheapest(costs: jax.Array) -> jax.Array:
+    return jnp.argmax(costs <= costs.min(axis=-1, keepdims=True) * (1 + _TIE), axis=-1)
+
+
+def _seed(key: jax.Array, points: _Points, lengths: jax.Array, k: int, restarts: int) -> jax.Array:
+    """Draws a few points in proportion to their squared distance, keeps the best, and repeats."""
+    trials = 2 + int(math.log(k))
+    each = jnp.arange(restarts)
+
+    def add(slot: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        seeds, closest = carry
+        # Gumbel-max sampling, with noise that belongs to the row and not to the device.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.fold_in(key, slot), points.index)
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, (restarts, trials)))(keys)
+        weights = jnp.log(jnp.maximum(closest, jnp.finfo(points.dtype).tiny))
+        drawn = points.argmax(noise + jnp.where(slot == 0, 0, weights)[..., None])
+        candidates = points.rows(drawn)
+        score = _scorer(candidates)
+        scores, _ = points.sweep(lambda x, real: (score(x), None), restarts * trials)
+        after = jnp.clip(scores + lengths[:, None, None], 0, closest[..., None])
+        costs = points.total(jnp.sum(jnp.where(points.mask[:, None, None], after, 0), axis=0))
+        best = jnp.where(slot == 0, 0, _cheapest(costs))  # The first seed is a uniform draw.
+        return seeds.at[:, slot].set(candidates[each, best]), after[:, each, best]
+
+    seeds = jnp.zeros((restarts, k, points.width), points.dtype)
+    closest = jnp.full((points.count, restarts), jnp.inf, points.dtype)
+    return jax.lax.fori_loop(0, k, add, (seeds, closest))[0]
+
+
+def _refill(
+    points: _Points, sums: jax.Array, counts: jax.Array, labels: jax.Array, distances: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For one restart, moves the farthest points that can be spared into the empty clusters."""
+
+    def spare(counts: jax.Array, labels: jax.Array) -> jax.Array:
+        return jnp.where(points.mask & (counts[labels] > 1), distances, 0)
+
+    def needed(state: tuple[jax.Array, ...]) -> jax.Array:
+        _, counts, labels = state
+        return (counts == 0).any() & (points.total(jnp.sum(spare(counts, labels) > 0)) > 0)
+
+    def move(state: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        sums, counts, labels = state
+        index = points.argmax(jnp.nan_to_num(spare(counts, labels)))
+        row, source, target = points.rows(index), points.pick(labels, index), jnp.argmin(counts)
+        return (
+            sums.at[source].subtract(row).at[target].set(row),
+            counts.at[source].subtract(1).at[target].set(1),
+            jnp.where(points.index == index, target.astype(labels.dtype), labels),
+        )
+
+    return jax.lax.while_loop(needed, move, (sums, counts, labels))
+
+
+class _State(NamedTuple):
+    """Every restart at once."""
+
+    centroids: jax.Array  # [r, k, d]
+    labels: jax.Array  # [n, r]
+    iterations: jax.Array  # [r]
+    converged: jax.Array  # [r]
+
+
+def _lloyd(points: _Points, lengths: jax.Array, state: _State) -> _State:
+    restarts, k, _ = state.centroids.shape
+    score = _scorer(state.centroids)
+
+    def assign(rows: jax.Array, real: jax.Array) -> tuple[PyTree, PyTree]:
+        scores = score(rows)
+        labels = jax.lax.argmin(scores, 2, jnp.int32)
+        members = (labels[..., None] == jnp.arange(k)) & real[:, None, None]
+        sums = _einsum("brk,bd->rkd", members.astype(rows.dtype), rows)
+        return (labels, scores.min(axis=-1)), (sums, members.sum(axis=0))
+
+    (labels, scores), (sums, counts) = points.sweep(assign, restarts * k)
+    # A distance within rounding of zero is zero, or duplicates would change cluster for ever.
+    distances = scores + lengths[:, None]
+    distances *= distances > 64 * jnp.finfo(points.dtype).eps * lengths[:, None]
+    refill = jax.vmap(functools.partial(_refill, points), (0, 0, 1, 1), (0, 0, 1))
+    sums, counts, labels = refill(sums, counts, labels, distances)
+    means = sums / jnp.maximum(counts, 1)[..., None].astype(sums.dtype)
+    changed = points.total(jnp.sum((labels != state.labels) & points.mask[:, None], axis=0))
+    return _State(
+        jnp.where((counts > 0)[..., None], means, state.centroids),
+        labels,
+        state.iterations + ~state.converged,
+        state.converged | (changed == 0),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("k", "restarts", "axis_name"))
+def _kmeans(
+    key: jax.Array,
+    rows: jax.Array,
+    init: jax.Array | None,
+    mask: jax.Array | None,
+    k: int,
+    restarts: int,
+    max_iterations: int,
+    axis_name: Hashable | None,
+) -> KMeansResult:
+    points = _Points(rows, mask, axis_name)
+    lengths, _ = points.sweep(lambda x, real: (jnp.sum(jnp.square(x), axis=1), None), 1)
+    if init is None:
+        seeds = _seed(key, points, lengths, k, restarts)
+    else:
+        seeds, restarts = init[None].astype(points.dtype) - points.mean, 1
+    state = jax.lax.while_loop(
+        lambda state: jnp.any(~state.converged & (state.iterations < max_iterations)),
+        functools.partial(_lloyd, points, lengths),
+        _State(
+            seeds,
+            jnp.full((points.count, restarts), -1, jnp.int32),
+            jnp.zeros(restarts, jnp.int32),
+            jnp.zeros(restarts, bool),
+        ),
+    )
+    score = _scorer(state.centroids)
+
+    def measure(rows: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def inertia(restart: tuple[jax.Array, jax.Array]) -> jax.Array:
+            # From differences: the expanded square would cancel inside a tight cluster.
+            centroids, labels = restart
+            return jnp.sum(jnp.where(real, jnp.sum(jnp.square(rows - centroids[labels]), 1), 0))
+
+        labels = jax.lax.argmin(score(rows), 2, jnp.int32)
+        return labels, jax.lax.map(inertia, (state.centroids, labels.T))
+
+    labels, inertias = points.sweep(measure, restarts * k)
+    inertias = jnp.where(jnp.isfinite(seeds).all(), inertias, jnp.nan)
+    best = _cheapest(inertias)
+    return KMeansResult(
+        state.centroids[best] + points.mean,
+        jnp.where(points.mask, labels[:, best], -1),
+        inertias[best],
+        state.iterations[best],
+        state.converged[best],
+    )
