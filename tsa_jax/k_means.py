@@ -1,7 +1,8 @@
 """k-means for many long, nearly equal vectors, on one device or sharded over several.
 
 The points are only ever read a block of rows at a time. Each block is centred as it is read, so
-that distances do not cancel, and serves every restart while it is in cache.
+that distances do not cancel, and serves every restart while it is in cache. An iteration
+reads every row once, to label it, and then only the rows that changed cluster, to update the sums.
 """
 
 import functools
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tsa_jax.errors import UserError
 from tsa_jax.types import Array, PyTree
@@ -73,6 +75,8 @@ def kmeans(
         UserError: For bad shapes or counts and, outside `jit`, for values that are not finite.
             Under `jit` such values give an `inertia` that is not finite.
     """
+    if isinstance(points, np.ndarray):
+        points = jax.device_put(points)  # Quicker than jnp.asarray, and may need no copy.
     points = jnp.asarray(points)
     init = None if init is None else jnp.asarray(init)
     mask = None if mask is None else jnp.asarray(mask, bool)
@@ -153,6 +157,11 @@ class _Points:
     def total(self, local: PyTree) -> PyTree:
         return local if self._axis_name is None else jax.lax.psum(local, self._axis_name)
 
+    def _block_size(self, columns: int) -> int:
+        budget = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+        blocks = -(-self.count // max(8, budget // (self.width + columns)))
+        return -(-self.count // blocks)
+
     def sweep(
         self, fn: Callable[[jax.Array, jax.Array], tuple[PyTree, PyTree]], columns: int
     ) -> tuple[PyTree, PyTree]:
@@ -161,9 +170,7 @@ class _Points:
         `columns` is about how many numbers `fn` makes for each row. Returns the per-row values
         of this device, and the sums over every block of every device.
         """
-        budget = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
-        blocks = -(-self.count // max(8, budget // (self.width + columns)))
-        size = -(-self.count // blocks)
+        size = self._block_size(columns)
 
         def visit(block: int | jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
             # The last block reaches back to be full; rows seen before do not count again.
@@ -181,8 +188,24 @@ class _Points:
         _, values, sums = jax.eval_shape(visit, 0)
         values = jax.tree.map(lambda v: jnp.zeros((self.count, *v.shape[1:]), v.dtype), values)
         sums = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), sums)
-        values, sums = jax.lax.fori_loop(0, blocks, step, (values, sums))
+        values, sums = jax.lax.fori_loop(0, -(-self.count // size), step, (values, sums))
         return values, self.total(sums)
+
+    def weighted_sums(self, weights: jax.Array) -> jax.Array:
+        """Sums `[r, k, d]` of the centred rows times `weights` `[n, r, k]`, skipping zero rows."""
+        size = self._block_size(weights[0].size)
+        wanted = weights.any(axis=(1, 2))
+        (order,) = jnp.nonzero(wanted, size=self.count + size, fill_value=self.count)
+
+        def step(block: jax.Array, sums: jax.Array) -> jax.Array:
+            index = jax.lax.dynamic_slice_in_dim(order, block * size, size)
+            rows = self._rows.at[index].get(mode="clip").astype(self.dtype) - self.mean
+            rows = jnp.where((index < self.count)[:, None], rows, 0)
+            factors = weights.at[index].get(mode="clip").astype(self.dtype)
+            return sums + _einsum("brk,bd->rkd", factors, rows)
+
+        sums = jnp.zeros((*weights.shape[1:], self.width), self.dtype)
+        return self.total(jax.lax.fori_loop(0, -(-wanted.sum() // size), step, sums))
 
     def argmax(self, scores: jax.Array) -> jax.Array:
         """The global index of the first real row with the highest of `scores` `[n, ...]`."""
@@ -207,8 +230,15 @@ class _Points:
 
 def _scorer(centroids: jax.Array) -> Callable[[jax.Array], jax.Array]:
     """For centroids `[r, k, d]`: rows `[b, d]` -> `[b, r, k]` of ‖x − c‖² − ‖x‖²."""
-    lengths = jnp.sum(jnp.square(centroids), axis=-1)
-    return lambda rows: lengths - 2 * _einsum("bd,rkd->brk", rows, centroids)
+    flat = centroids.reshape(-1, centroids.shape[-1])
+    lengths = jnp.sum(jnp.square(flat), axis=1)
+
+    def score(rows: jax.Array) -> jax.Array:
+        # A plain matrix product: with more axes XLA transposes the centroids for every block.
+        products = _einsum("cd,bd->cb", flat, rows).T
+        return (lengths - 2 * products).reshape(len(rows), *centroids.shape[:2])
+
+    return score
 
 
 def _cheapest(costs: jax.Array) -> jax.Array:
@@ -269,6 +299,7 @@ class _State(NamedTuple):
     """Every restart at once."""
 
     centroids: jax.Array  # [r, k, d]
+    sums: jax.Array  # [r, k, d], of the rows with each label
     labels: jax.Array  # [n, r]
     iterations: jax.Array  # [r]
     converged: jax.Array  # [r]
@@ -278,16 +309,15 @@ def _lloyd(points: _Points, lengths: jax.Array, state: _State) -> _State:
     restarts, k, _ = state.centroids.shape
     score = _scorer(state.centroids)
 
-    def assign(rows: jax.Array, real: jax.Array) -> tuple[PyTree, PyTree]:
-        scores = score(rows)
-        labels = jax.lax.argmin(scores, 2, jnp.int32)
-        members = (labels[..., None] == jnp.arange(k)) & real[:, None, None]
-        sums = _einsum("brk,bd->rkd", members.astype(rows.dtype), rows)
-        return (labels, scores.min(axis=-1)), (sums, members.sum(axis=0))
+    def members(labels: jax.Array) -> jax.Array:
+        return jax.nn.one_hot(labels, k, dtype=jnp.int32) * points.mask[:, None, None]
 
-    (labels, scores), (sums, counts) = points.sweep(assign, restarts * k)
+    scores, _ = points.sweep(lambda x, real: (score(x), None), restarts * k)
+    labels = jax.lax.argmin(scores, 2, jnp.int32)
+    sums = state.sums + points.weighted_sums(members(labels) - members(state.labels))
+    counts = points.total(members(labels).sum(axis=0))
     # A distance within rounding of zero is zero, or duplicates would change cluster for ever.
-    distances = scores + lengths[:, None]
+    distances = scores.min(axis=-1) + lengths[:, None]
     distances *= distances > 64 * jnp.finfo(points.dtype).eps * lengths[:, None]
     refill = jax.vmap(functools.partial(_refill, points), (0, 0, 1, 1), (0, 0, 1))
     sums, counts, labels = refill(sums, counts, labels, distances)
@@ -295,6 +325,7 @@ def _lloyd(points: _Points, lengths: jax.Array, state: _State) -> _State:
     changed = points.total(jnp.sum((labels != state.labels) & points.mask[:, None], axis=0))
     return _State(
         jnp.where((counts > 0)[..., None], means, state.centroids),
+        sums,
         labels,
         state.iterations + ~state.converged,
         state.converged | (changed == 0),
@@ -323,6 +354,7 @@ def _kmeans(
         functools.partial(_lloyd, points, lengths),
         _State(
             seeds,
+            jnp.zeros_like(seeds),
             jnp.full((points.count, restarts), -1, jnp.int32),
             jnp.zeros(restarts, jnp.int32),
             jnp.zeros(restarts, bool),
