@@ -1,0 +1,113 @@
+"""The standard datasets: what their files are called, and where they come from."""
+
+from typing import NamedTuple
+
+
+class Download(NamedTuple):
+    url: str
+    checksum: str
+
+
+class Benchmark(NamedTuple):
+    """A named dataset.
+
+    Attributes:
+        size: The usual image size.
+        classes: The standard numbers of train, val and test classes.
+        names: What its folder or archive may be called, without case or punctuation.
+        loose: A pattern for its files where they lie directly in the data folder.
+        wanted: The files to ask the user for.
+        mirror: Whether a horizontal flip keeps the class.
+        downloads: The publisher's files, where they can be fetched without an account.
+    """
+
+    size: int
+    classes: tuple[int, int, int]
+    names: tuple[str, ...]
+    loose: str
+    wanted: str
+    mirror: bool = True
+    downloads: tuple[Download, ...] = ()
+
+
+def _hsml(folder: str, pickle: str, *names: str) -> Benchmark:
+    return Benchmark(
+        size=84,
+        classes=(64, 16, 20),
+        names=(folder.replace("_", "").lower(), *names),
+        loose=rf"{pickle}-[a-z]+\.pkl",
+        wanted=f"HSML's meta-dataset/{folder}/{{train,val,test}}/<class>/<image>, or "
+        f"meta-dataset/{pickle}-{{train,val,test}}.pkl",
+    )
+
+
+_OMNIGLOT = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+
+BENCHMARKS = {
+    "cifar_fs": Benchmark(
+        size=32,
+        classes=(64, 16, 20),
+        names=("cifarfs", "cifar100", "cifar100python"),
+        loose=r"cifar_fs_[a-z]+\.pickle",
+        wanted="cifar-100-python.tar.gz, Bertinetto's cifar100.zip, or "
+        "CIFAR_FS_{train,val,test}.pickle",
+        downloads=(
+            Download(
+                "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
+                "md5:eb9058c3a382ffc7106e4002c42a8d85",
+            ),
+        ),
+    ),
+    "omniglot": Benchmark(
+        size=28,
+        classes=(4 * 1028, 4 * 172, 4 * 423),
+        names=("omniglot", "omniglotpy", "omniglotresized"),
+        loose=r"images_(background|evaluation)(\.zip)?",
+        wanted="omniglot/images_background.zip and omniglot/images_evaluation.zip",
+        mirror=False,
+        downloads=(
+            Download(f"{_OMNIGLOT}/images_background.zip", "md5:68d2efa1b9178cc56df9314c21c6e718"),
+            Download(f"{_OMNIGLOT}/images_evaluation.zip", "md5:6b91aef0f799c5bb55b94e3f2daec811"),
+        ),
+    ),
+    "mini_imagenet": Benchmark(
+        size=84,
+        classes=(64, 16, 20),
+        names=("miniimagenet",),
+        loose=r"mini-imagenet-cache-[a-z]+\.pkl|miniImageNet_category_split_\w+\.pickle",
+        wanted="a folder mini_imagenet/ with mini-imagenet-cache-{train,val,test}.pkl, the "
+        "miniImageNet_category_split_*.pickle files, or images/ and {train,val,test}.csv",
+    ),
+    "tiered_imagenet": Benchmark(
+        size=84,
+        classes=(351, 97, 160),
+        names=("tieredimagenet",),
+        loose=r"[a-z]+_(images_png\.pkl|images\.npz|labels\.pkl)",
+        wanted="a folder tiered_imagenet/ with {train,val,test}_labels.pkl and either "
+        "{train,val,test}_images_png.pkl or {train,val,test}_images.npz",
+    ),
+    "aircraft": _hsml("FGVC_Aircraft", "Aircraft", "aircraft"),
+    "birds": _hsml("CUB_Bird", "Bird", "birds", "bird"),
+    "fungi": _hsml("FGVCx_Fungi", "Fungi", "fungi"),
+}
+
+MIXTURES = {"aircraft_birds_fungi": ("aircraft", "birds", "fungi")}
+
+# Bertinetto et al., "Meta-learning with differentiable closed-form solvers", 2019.
+CIFAR_FS_HELD_OUT = {
+    **dict.fromkeys(
+        (
+            *("beaver", "beetle", "butterfly", "camel", "cattle", "crab", "crocodile", "flatfish"),
+            *("lamp", "maple_tree", "motorcycle", "otter", "sea", "shark", "television", "tractor"),
+        ),
+        "val",
+    ),
+    **dict.fromkeys(
+        (
+            *("baby", "bed", "bicycle", "chimpanzee", "fox", "leopard", "man", "pickup_truck"),
+            *("plain", "poppy", "rocket", "rose", "snail", "sweet_pepper", "table", "telephone"),
+            *("wardrobe", "whale", "woman", "worm"),
+        ),
+        "test",
+    ),
+}

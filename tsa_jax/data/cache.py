@@ -1,0 +1,186 @@
+"""Decoded images, kept in one memory-mapped file per source and image size.
+
+The file holds the pixels, then each class's row numbers, then a JSON index, then the index's
+length. It is written in one pass under a lock, and renamed into place when it is whole.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tsa_jax.data import trees
+from tsa_jax.data.dataset import StoredClass
+from tsa_jax.data.examples import Contents, Example, decode_all
+from tsa_jax.data.messages import notice, reason
+from tsa_jax.errors import UserError
+from tsa_jax.files import cache_root
+
+_VERSION = 1  # Raise it when the layout, or the pixels that a source decodes to, change.
+
+Reader = Callable[[contextlib.ExitStack], Contents]
+"""Lists a source's examples. What it opens, it leaves on the stack."""
+
+
+class Decoded(NamedTuple):
+    pixels: np.ndarray
+    classes: list[StoredClass]
+    notices: list[str]
+    rotations: bool
+
+
+def cached(name: str, sources: Sequence[pathlib.Path], size: int, read: Reader) -> Decoded:
+    """The images that `read` finds in `sources`, decoded again only if those have changed."""
+    roots = [os.path.realpath(source) for source in sources]
+    key = hashlib.sha256(json.dumps([name, roots]).encode()).hexdigest()[:12]
+    label = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:40]
+    path = cache_root() / "datasets" / f"{label}-{size}px-{key}.bin"
+    stamp = _stamp(roots)
+    if decoded := _open(path, stamp):
+        return decoded
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(path, name):
+            if decoded := _open(path, stamp):
+                return decoded
+            with contextlib.ExitStack() as stack:
+                _write(path, name, read(stack), size, sources, stamp)
+            decoded = _open(path, stamp)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the decoded images to {path.parent}: {reason(error)}. Free some space "
+            "there, or set TSA_JAX_CACHE to another folder."
+        ) from error
+    if decoded is None:
+        raise UserError(f"The files of {name} changed while they were being read. Try again.")
+    return decoded
+
+
+@contextlib.contextmanager
+def _locked(path: pathlib.Path, name: str) -> Iterator[None]:
+    import filelock
+
+    lock = filelock.FileLock(path.with_suffix(".lock"))
+    try:
+        lock.acquire(timeout=2)
+    except filelock.Timeout:
+        notice(f"Waiting for another process that is preparing {name}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _stamp(paths: Iterable[str]) -> str:
+    """A hash of the names, sizes and times of these files, and of all in these folders."""
+    digest = hashlib.sha256()
+
+    def add(path: str) -> None:
+        try:
+            stat = os.stat(path)
+            state = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+        except OSError:
+            state = "missing"
+        digest.update(os.fsencode(f"{path}\0{state}\0"))
+
+    for path in paths:
+        if not os.path.isdir(path):
+            add(path)
+            continue
+        for _, entry in trees.walk(path):
+            if entry.is_dir(follow_symlinks=False):  # Hidden files move a folder's times.
+                digest.update(os.fsencode(f"{entry.path}\0"))
+            else:
+                add(entry.path)
+    return digest.hexdigest()
+
+
+def _write(
+    path: pathlib.Path,
+    name: str,
+    contents: Contents,
+    size: int,
+    sources: Sequence[pathlib.Path],
+    stamp: str,
+) -> None:
+    from tqdm import tqdm
+
+    inside = tuple(os.path.join(os.path.abspath(source), "") for source in sources)
+    outside: list[str] = []  # A CSV may name images anywhere. They are watched too.
+
+    def watched(examples: Iterable[Example]) -> Iterator[Example]:
+        for example in examples:
+            if isinstance(example.image, trees.File) and example.image.on_disk:
+                file = os.path.abspath(example.image.name)
+                if not file.startswith(inside):
+                    outside.append(file)
+            yield example
+
+    draft = path.with_suffix(".tmp")  # The lock's holder owns it, so a killed build's is reused.
+    try:
+        with (
+            open(draft, "wb") as file,
+            tqdm(
+                watched(contents.examples),
+                f"Preparing {name}",
+                contents.total,
+                leave=False,
+                unit=" images",
+                disable=None,
+            ) as examples,
+        ):
+            classes = decode_all(examples, size, file.write)
+            if not classes:
+                raise UserError(f"{name} holds no images. Check that its files are complete.")
+            for stored in classes:
+                file.write(stored.rows.astype("<i8").tobytes())
+            index = {
+                "version": _VERSION,
+                "stamp": stamp,
+                "outside": outside,
+                "outside_stamp": _stamp(outside),
+                "size": size,
+                "classes": [(c.name, c.split, len(c.rows), c.digest) for c in classes],
+                "notices": contents.notices,
+                "rotations": contents.rotations,
+            }
+            length = file.write(json.dumps(index).encode())
+            file.write(length.to_bytes(8, "little"))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _open(path: pathlib.Path, stamp: str) -> Decoded | None:
+    """Maps a cache file, or returns None if it is missing, stale or cut off."""
+    try:
+        with open(path, "rb") as file:
+            end = file.seek(-8, os.SEEK_END)
+            length = int.from_bytes(file.read(8), "little")
+            start = file.seek(end - length)
+            index = json.loads(file.read(length))
+            found = (index["version"], index["stamp"], index["outside_stamp"])
+            if found != (_VERSION, stamp, _stamp(index["outside"])):
+                return None
+            counts = [count for _, _, count, _ in index["classes"]]
+            total, size = sum(counts), index["size"]
+            if file.seek(total * size * size * 3) + 8 * total != start:
+                return None
+            rows = np.split(np.frombuffer(file.read(8 * total), "<i8"), np.cumsum(counts)[:-1])
+            pixels = np.memmap(file, np.uint8, "r", shape=(total, size, size, 3))
+    except (OSError, ValueError, OverflowError, KeyError, TypeError):
+        return None
+    classes = [
+        StoredClass(name, split, class_rows, digest)
+        for (name, split, _, digest), class_rows in zip(index["classes"], rows, strict=True)
+    ]
+    return Decoded(pixels, classes, index["notices"], index["rotations"])

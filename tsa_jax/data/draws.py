@@ -1,0 +1,49 @@
+"""Random numbers as a function of their coordinates.
+
+Draw `slot` of task `index` is a hash of (stream, index, slot). So thousands of tasks are drawn
+in a few array operations, in any order, on any host, and with any version of NumPy.
+"""
+
+import hashlib
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """The output function of SplitMix64 (Steele, Lea and Flood, 2014)."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
+
+
+def keys(indices: np.ndarray, *stream: object) -> np.ndarray:
+    """One 64-bit key for each index, in the stream named by the other arguments."""
+    digest = hashlib.blake2b("/".join(map(str, stream)).encode(), digest_size=8).digest()
+    start = np.uint64(int.from_bytes(digest, "little"))
+    return _mix(start + np.atleast_1d(indices).astype(np.uint64) * _GOLDEN)
+
+
+def split(keys: np.ndarray, n: int) -> np.ndarray:
+    """`n` new keys from each, along a new last axis. A larger `n` only adds to them."""
+    return _mix(keys[..., None] + np.arange(1, n + 1, dtype=np.uint64) * _GOLDEN)
+
+
+def uniform(keys: np.ndarray) -> np.ndarray:
+    """One float64 in [0, 1) for each key."""
+    return (keys >> np.uint64(11)).astype(np.int64) * 2.0**-53
+
+
+def distinct(keys: np.ndarray, sizes: np.ndarray | int, n: int) -> np.ndarray:
+    """For each key, the first `n` of a random permutation of `range(size)`.
+
+    The cost does not depend on the size: draw `i` is a rank among the `size - i` values left,
+    and is then stepped past the values taken before it.
+    """
+    left = np.asarray(sizes)[..., None] - np.arange(n)
+    picks = (uniform(split(keys, n)) * left).astype(np.int64)
+    for i in range(n - 2, -1, -1):
+        later = picks[..., i + 1 :]
+        later += later >= picks[..., i, None]
+    return picks
