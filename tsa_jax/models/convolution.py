@@ -45,7 +45,8 @@ def _by_planes(x: jax.Array, dy: jax.Array) -> jax.Array:
     _, h, w, c = x.shape
     planes = jnp.pad(x.transpose(3, 0, 1, 2), ((0, 0), (0, 0), (1, 1), (1, 1)))
     shifts = [planes[..., i : i + h, j : j + w] for i in range(3) for j in range(3)]
-    return _sum_over_pixels("cnhw,nhwf->cf", jnp.concatenate(shifts), dy).reshape(3, 3, c, -1)
+    patches = jnp.concatenate(shifts).reshape(9 * c, -1)
+    return _product(patches, dy, axis=1).reshape(3, 3, c, -1)
 
 
 def _by_shifts(x: jax.Array, dy: jax.Array) -> jax.Array:
@@ -55,12 +56,18 @@ def _by_shifts(x: jax.Array, dy: jax.Array) -> jax.Array:
     dy = jnp.pad(dy, ((0, 0), (1, 1), (0, 0), (0, 0)))
     columns = jnp.concatenate([x[:, :, j : j + w] for j in (0, 1, 2)], axis=-1)
     rows = jnp.concatenate([dy[:, i : i + h] for i in (2, 1, 0)], axis=-1)
-    products = _sum_over_pixels("nhwc,nhwf->cf", columns, rows)
+    products = _product(columns.reshape(-1, 3 * c), rows, axis=0)
     return products.reshape(3, c, 3, -1).transpose(2, 0, 1, 3)
 
 
-def _sum_over_pixels(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, a, b, preferred_element_type=jnp.promote_types(a.dtype, jnp.float32))
+def _product(matrix: jax.Array, maps: jax.Array, axis: int) -> jax.Array:
+    """Contracts `axis` of `matrix` with the pixels of `maps`. XLA would copy operands of rank 4."""
+    return jax.lax.dot_general(
+        matrix,
+        maps.reshape(-1, maps.shape[-1]),
+        (((axis,), (0,)), ((), ())),
+        preferred_element_type=jnp.promote_types(maps.dtype, jnp.float32),
+    )
 
 
 def _input_gradient(dy: jax.Array, kernel: jax.Array) -> jax.Array:
