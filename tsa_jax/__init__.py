@@ -1,1 +1,47 @@
-"""Task-similarity-aware meta-learning in JAX."""
+"""Task-similarity-aware meta-learning in JAX.
+
+Learners are in `tsa_jax.learners`, networks in `tsa_jax.models` and tasks in `tsa_jax.data`.
+"""
+
+from tsa_jax import data, learners, models, signatures
+from tsa_jax.adaptation import adapt
+from tsa_jax.errors import UserError
+from tsa_jax.k_means import kmeans
+from tsa_jax.losses import accuracy, cross_entropy, mean_squared_error
+from tsa_jax.pipeline.predictor import load
+from tsa_jax.training.checkpoints import Checkpoints
+from tsa_jax.training.clustering import cluster_tasks
+from tsa_jax.training.evaluation import estimate, evaluate
+from tsa_jax.training.loop import initialize, train
+from tsa_jax.training.updates import cluster_update, meta_update
+from tsa_jax.types import Adapted, Batch, Clustered, Learner, Task, TaskSource
+from tsa_jax.version import VERSION as __version__
+
+__all__ = [
+    "Adapted",
+    "Batch",
+    "Checkpoints",
+    "Clustered",
+    "Learner",
+    "Task",
+    "TaskSource",
+    "UserError",
+    "__version__",
+    "accuracy",
+    "adapt",
+    "cluster_tasks",
+    "cluster_update",
+    "cross_entropy",
+    "data",
+    "estimate",
+    "evaluate",
+    "initialize",
+    "kmeans",
+    "learners",
+    "load",
+    "mean_squared_error",
+    "meta_update",
+    "models",
+    "signatures",
+    "train",
+]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree = Any
@@ -61,6 +62,37 @@ class Adapted(NamedTuple):
 
     params: PyTree
     context: PyTree = None
+
+
+class Clustered(NamedTuple):
+    """TSA's parameters. Only the initializations are trained; the rest routes tasks to them.
+
+    Attributes:
+        initializations: A base learner's parameters, stacked along a first axis of clusters.
+        reference: The single initialization θ* that signatures are computed from.
+        centroids: The clusters' mean signatures, `[clusters, signature size]`.
+    """
+
+    initializations: PyTree
+    reference: PyTree
+    centroids: Array
+
+    def choose(self, route: "Route", key: jax.Array, support: Batch) -> jax.Array:
+        """The cluster that `route` picks. No gradient flows through the choice."""
+        if len(self.centroids) == 1:
+            return jnp.zeros((), jnp.int32)
+        return route(jax.lax.stop_gradient(self), key, support)
+
+    def initialization(self, cluster: Array) -> PyTree:
+        """One cluster's parameters."""
+        return jax.tree.map(lambda stack: jnp.asarray(stack)[cluster], self.initializations)
+
+
+Signature = Callable[[PyTree, jax.Array, Batch], jax.Array]
+"""`(params, key, support) -> vector`: the description of a task that is clustered."""
+
+Route = Callable[[Clustered, jax.Array, Batch], jax.Array]
+"""`(params, key, support) -> index` of the initialization that a task starts from."""
 
 
 class TaskSource(Protocol):

@@ -1,1 +1,36 @@
-"""Meta-learning methods, one to a file."""
+"""Meta-learning methods. Each function returns a `Learner`."""
+
+from tsa_jax.learners.hsml import hsml
+from tsa_jax.learners.imaml import imaml
+from tsa_jax.learners.maml import anil, fomaml, maml, meta_sgd
+from tsa_jax.learners.matching_net import matching_net
+from tsa_jax.learners.meta_lstm import meta_lstm
+from tsa_jax.learners.mmaml import mmaml
+from tsa_jax.learners.proto_maml import proto_maml
+from tsa_jax.learners.protonet import protonet
+from tsa_jax.learners.reptile import reptile
+from tsa_jax.learners.tsa import (
+    route_by_centroid,
+    route_by_initialization,
+    route_by_support_loss,
+    tsa,
+)
+
+__all__ = [
+    "anil",
+    "fomaml",
+    "hsml",
+    "imaml",
+    "maml",
+    "matching_net",
+    "meta_lstm",
+    "meta_sgd",
+    "mmaml",
+    "proto_maml",
+    "protonet",
+    "reptile",
+    "route_by_centroid",
+    "route_by_initialization",
+    "route_by_support_loss",
+    "tsa",
+]

@@ -34,7 +34,9 @@ def remember(model: Model, params: PyTree, support_inputs: jax.Array, mode: str)
     return support_inputs if mode == "support_plus_one" else None
 
 
-def answer(model: Model, params: PyTree, context: PyTree, inputs: jax.Array, mode: str) -> jax.Array:
+def answer(
+    model: Model, params: PyTree, context: PyTree, inputs: jax.Array, mode: str
+) -> jax.Array:
     """The model's outputs on queries, given what `remember` returned in the same mode."""
     if mode != "support_plus_one":
         return model.apply(params, inputs, context)[0]

@@ -41,6 +41,7 @@ class ConvNet(nn.Module):
         features: Average the last map over space, flatten it, or keep it as a map.
         scale: Give batch norm a learned scale as well as an offset.
         dtype: The type to compute in. Parameters and outputs stay at least float32.
+        blocks: Run only blocks `range(*blocks)`, to split the network in two.
     """
 
     outputs: int | None = None
@@ -49,10 +50,11 @@ class ConvNet(nn.Module):
     features: Literal["mean", "flatten", "map"] = "flatten"
     scale: bool = False
     dtype: Any = None
+    blocks: tuple[int, int] | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for i in range(self.depth):
+        for i in range(*(self.blocks or (0, self.depth))):
             pool = self.depth <= 4 or (4 * i) % self.depth < 4
             x = ConvBlock(self.filters, self.scale, pool, self.dtype, name=f"block{i}")(x)
         x = _widen(x)

@@ -1,0 +1,1 @@
+"""The command line. Flags are read here and nowhere else."""

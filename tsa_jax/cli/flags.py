@@ -1,0 +1,111 @@
+"""absl flags made from `Config`'s fields, and reading them from a command line and flag files."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from absl import flags
+
+from tsa_jax.data.text import read_text
+from tsa_jax.errors import UserError
+from tsa_jax.pipeline.config import AUTO, FIELDS, check_setting
+
+_DEFINERS: dict[type, Any] = {
+    bool: flags.DEFINE_boolean,
+    int: flags.DEFINE_integer,
+    float: flags.DEFINE_float,
+    str: flags.DEFINE_string,
+}
+_FLAG_LINE = re.compile(r"--?([\w-]+)(?:(?:\s*[=;]\s*|\s+)(.*))?")
+
+
+def define_settings(values: flags.FlagValues, names: Iterable[str]) -> None:
+    """Defines a flag for each named setting. Unset, it is left to the preset or the run."""
+    for name in names:
+        field = FIELDS[name]
+        text, choices = field.metadata["help"], field.metadata["choices"]
+        if choices and name != "clusters":
+            text += f" One of: {', '.join(choices)}."
+        special = {
+            "dataset": flags.DEFINE_multi_string,
+            "hidden": flags.DEFINE_list,
+            "clusters": flags.DEFINE_string,
+        }
+        define = special.get(name) or _DEFINERS[type(field.default)]
+        define(name, None, text, flag_values=values)
+
+
+def given_settings(values: flags.FlagValues) -> dict[str, Any]:
+    """The settings whose flags were given, as `Config` takes them."""
+    given = {name: values[name].value for name in FIELDS if name in values and values[name].present}
+    if "dataset" in given:
+        given["dataset"] = tuple(
+            part.strip()
+            for spec in given["dataset"]
+            for part in ([spec] if os.path.exists(spec) else spec.split(","))
+            if part.strip()
+        )
+    if "hidden" in given:
+        given["hidden"] = tuple(_whole("hidden", width) for width in given["hidden"])
+    if given.get("clusters", AUTO) != AUTO:
+        given["clusters"] = _whole("clusters", given["clusters"])
+    for name, value in given.items():
+        check_setting(name, value)
+    return given
+
+
+def _whole(name: str, text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        wanted = f"a whole number or {AUTO}" if name == "clusters" else "whole numbers"
+        raise UserError(f"--{name} takes {wanted}. Got {text!r}.") from None
+
+
+def parse(values: flags.FlagValues, arguments: Sequence[str]) -> list[str]:
+    """Sets the flags, and returns the other arguments. A later flag overrides an earlier one."""
+    try:
+        return values(["tsa-jax", *_expand(arguments, ())])[1:]
+    except flags.Error as error:
+        raise UserError(f"{str(error).rstrip('.?')}. See --help.") from None
+
+
+def _expand(arguments: Sequence[str], open_files: tuple[str, ...]) -> list[str]:
+    """Replaces each `--flagfile` by its flags. A `--dataset` outside it replaces those inside."""
+    own_dataset = any(a.split("=")[0] == "--dataset" for a in arguments)
+    expanded, rest = [], iter(arguments)
+    for argument in rest:
+        name, equals, path = argument.partition("=")
+        if name not in ("--flagfile", "-flagfile"):
+            expanded.append(argument)
+            continue
+        path = os.path.realpath(os.path.expanduser(path if equals else next(rest, "")))
+        if not os.path.isfile(path) and not path.startswith(("/dev/", "/proc/")):
+            raise UserError(f"There is no flag file at {path}.")
+        if path in open_files:
+            raise UserError(f"The flag file {path} includes itself.")
+        inside = _expand(_read_flag_file(path), (*open_files, path))
+        expanded += [a for a in inside if not (own_dataset and a.startswith("--dataset="))]
+    return expanded
+
+
+def _read_flag_file(path: str) -> list[str]:
+    """One flag a line. Blank lines, comments, a title, quotes and a final `;` or `\\` may occur."""
+    found: list[str] = []
+    for number, raw in enumerate(read_text(path).splitlines(), 1):
+        line = _unquoted(re.sub(r"\s+#\s.*", "", raw).strip().rstrip(";,\\ \t"))
+        if not line or line.startswith(("#", "//")):
+            continue
+        if match := _FLAG_LINE.fullmatch(line):
+            name, value = match[1].lower().replace("-", "_"), match[2]
+            if value and re.search(r"(^|\s)--\w", value):
+                raise UserError(f"{path}, line {number}: put each flag on a line of its own.")
+            found.append(f"--{name}" if value is None else f"--{name}={_unquoted(value)}")
+        elif found or "=" in line or line.split()[0] in FIELDS:
+            raise UserError(f"{path}, line {number}: expected --name=value, found {raw.strip()!r}.")
+    return found
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text

@@ -1,0 +1,98 @@
+"""The `tsa-jax` entry point: picks a command, and turns mistakes into short messages."""
+
+import errno
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+import jax
+from absl import flags
+
+from tsa_jax.cli.commands import COMMANDS
+from tsa_jax.cli.flags import parse
+from tsa_jax.errors import UserError
+from tsa_jax.training.interrupts import Interrupted
+from tsa_jax.version import VERSION
+
+_AGAIN = "Run the same command again to continue."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command line, and returns its exit status."""
+    _set_up_messages()
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        return 0
+    except UserError as error:
+        return _fail(f"Error: {error}", 1)
+    except Interrupted as stop:
+        return _fail(f"Stopped, with the work so far saved. {_AGAIN}", 128 + stop.signal)
+    except KeyboardInterrupt:
+        return _fail("Stopped.", 128 + signal.SIGINT)
+    except BrokenPipeError:
+        return 128 + 13  # What a shell reports for SIGPIPE, as after `| head`.
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return _fail(
+                f"Error: the disk is full ({error.strerror}). The last checkpoint is intact. "
+                "Free some space, then run the same command again.",
+                1,
+            )
+        return _fail(f"Error: {error}", 1)
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        cause = (str(error).splitlines() or ["MemoryError"])[0][:200]
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in cause:
+            return _fail(f"Error: out of memory ({cause}). Try --remat or --task_chunk=1.", 1)
+        if jax.distributed.is_initialized() and "gloo" in str(error).lower():
+            return _fail(f"Error: lost contact with another host. Restart them all. {_AGAIN}", 1)
+        raise
+
+
+def _dispatch(arguments: list[str]) -> None:
+    name = arguments[0] if arguments else "--help"
+    if name == "--version":
+        print(f"tsa-jax {VERSION}")
+        return
+    if name in ("-h", "--help", "help"):
+        print("Usage: tsa-jax COMMAND [--flag=value ...]\n")
+        print("\n".join(f"  {name:10}{command.purpose}" for name, command in COMMANDS.items()))
+        print("\n`tsa-jax COMMAND --help` lists a command's flags.")
+        return
+    if name not in COMMANDS:
+        raise UserError(f"{name!r} is not a command. Start with one of: {', '.join(COMMANDS)}.")
+    command, values = COMMANDS[name], flags.FlagValues()
+    command.define(values)
+    if {"-h", "--help", "--helpfull"} & set(arguments):
+        print(f"Usage: tsa-jax {name} {command.usage} [--flag=value ...]\n\n{command.purpose}")
+        print("Any flag can also be a line of a --flagfile=FILE.\n")
+        for flag in (values[flag_name] for flag_name in values):
+            default = f" Default: {flag.default}." if flag.default else ""
+            print(flags.text_wrap(flag.help + default, 100, " " * 22, f"  --{flag.name:18}"))
+        return
+    rest = parse(values, arguments[1:])
+    if rest and not command.takes_arguments:
+        raise UserError(f"Unexpected argument {rest[0]!r}. Flags are written --name=value.")
+    command.run(values, rest)
+
+
+def _set_up_messages() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # A terminal may not be able to show every name.
+            stream.reconfigure(errors="backslashreplace")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(message)s"))
+    logger = logging.getLogger("tsa_jax")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax logs its every move there.
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr, flush=True)
+    if jax.distributed.is_initialized() and not message.startswith("Stopped,"):
+        sys.stdout.flush()
+        os._exit(status)  # A normal exit would wait for hosts that may never come.
+    return status

@@ -1,0 +1,1 @@
+"""A whole run: its settings, phases, directory and results."""

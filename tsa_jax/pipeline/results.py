@@ -1,0 +1,47 @@
+"""The JSON records of a run, `results.json` among them. Each carries a format version."""
+
+import json
+import os
+import pathlib
+from typing import Any
+
+from tsa_jax.errors import UserError
+from tsa_jax.files import write_atomically
+
+FORMAT_VERSION = 1
+RESULTS = "results.json"
+Record = dict[str, Any]
+
+
+def write_record(path: str | os.PathLike[str], record: Record) -> None:
+    """Writes strict JSON, with one top-level key on each line."""
+    items = {"format_version": FORMAT_VERSION, **record}.items()
+    lines = (f"  {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in items)
+    write_atomically(path, "{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def read_record(path: str | os.PathLike[str]) -> Record:
+    """Opens what `write_record` wrote."""
+    try:
+        record = json.loads(pathlib.Path(path).read_text("utf-8-sig"))
+        newer = record["format_version"] > FORMAT_VERSION
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or was not written by tsa-jax.") from None
+    if newer:
+        raise UserError(f"{path} was written by a newer tsa-jax. Upgrade to open it.")
+    return record
+
+
+def read_results(path: str | os.PathLike[str]) -> Record:
+    """The results of a run directory, or of a file from `evaluate --output`."""
+    path = pathlib.Path(path)
+    if path.is_dir():
+        if not (path / RESULTS).exists():
+            raise UserError(f"{path} holds no {RESULTS}. Run `tsa-jax train` to its end there.")
+        path /= RESULTS
+    elif not path.exists():
+        raise UserError(f"There is no run directory or results file at {path}.")
+    results = read_record(path)
+    if "per_episode" not in results:
+        raise UserError(f"{path} does not hold results. Give a run directory or its {RESULTS}.")
+    return results

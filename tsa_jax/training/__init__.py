@@ -1,0 +1,1 @@
+"""The trainer, the evaluator and the clustering pass. They know no particular method."""

@@ -1,0 +1,89 @@
+"""The one evaluator. It calls `adapt` and `predict`, so a learner never sees query targets."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tsa_jax.errors import UserError
+from tsa_jax.training.sweep import collector
+from tsa_jax.types import Clustered, Learner, LossFn, PyTree, Task, TaskSource
+
+
+class Estimate(NamedTuple):
+    """A mean over episodes, and the half-width of its 95% interval."""
+
+    mean: float
+    ci95: float
+
+
+class Evaluation(NamedTuple):
+    """Scores on numbered episodes.
+
+    Attributes:
+        mean: The mean score.
+        ci95: The half-width of its 95% interval.
+        per_episode: The score of each episode; episode `i` is from domain `i % len(domains)`.
+        by_domain: The mean and interval of each domain.
+        clusters: For TSA, the cluster that each episode was routed to.
+    """
+
+    mean: float
+    ci95: float
+    per_episode: np.ndarray
+    by_domain: dict[str, Estimate]
+    clusters: np.ndarray | None
+
+
+def estimate(values: np.ndarray) -> Estimate:
+    """The mean, with Student's t interval. For a paired comparison, pass the differences."""
+    from scipy.special import stdtrit
+
+    values = np.asarray(values, np.float64)
+    if len(values) < 2:
+        return Estimate(float(values.mean()), float("inf"))
+    error = values.std(ddof=1) / np.sqrt(len(values))
+    return Estimate(float(values.mean()), float(stdtrit(len(values) - 1, 0.975) * error))
+
+
+def evaluate(
+    learner: Learner,
+    params: PyTree,
+    tasks: TaskSource,
+    metric: LossFn,
+    *,
+    split: str = "test",
+    episodes: int = 600,
+    seed: int = 0,
+    task_chunk: int | None = None,
+    label: str | None = None,
+) -> Evaluation:
+    """Scores `metric(outputs, targets)` on the first `episodes` tasks of each domain.
+
+    The work is shared among all devices, and every host gets the whole result.
+
+    Args:
+        seed: Seeds the keys that the learner is given. The episodes come from `tasks`.
+        task_chunk: How many tasks a device works on at once.
+        label: The title of a progress bar.
+    """
+    if episodes < 1:
+        raise UserError(f"episodes must be 1 or more, not {episodes}.")
+    domains = tasks.domains
+    collect = _scorer(learner, metric, task_chunk)
+    scores, clusters = collect(params, tasks, split, episodes * len(domains), seed, label)
+    scores = scores.astype(np.float64)
+    by_domain = {name: estimate(scores[i :: len(domains)]) for i, name in enumerate(domains)}
+    return Evaluation(*estimate(scores), scores, by_domain, clusters)
+
+
+@functools.lru_cache(maxsize=8)
+def _scorer(learner: Learner, metric: LossFn, task_chunk: int | None) -> Callable[..., PyTree]:
+    def score(params: PyTree, key: jax.Array, task: Task) -> PyTree:
+        adapted = learner.adapt(params, key, task.support)
+        value = metric(learner.predict(adapted, task.query.inputs), task.query.targets)
+        return value, adapted[0] if isinstance(params, Clustered) else None
+
+    return collector(score, task_chunk)

@@ -1,0 +1,232 @@
+"""The one training loop."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsa_jax.errors import UserError
+from tsa_jax.training import batches, interrupts, parallel, progress
+from tsa_jax.training.checkpoints import Checkpoints
+from tsa_jax.training.updates import TrainState, Update
+from tsa_jax.types import Learner, Metrics, PyTree, TaskSource
+
+_DISPATCH_NUMBERS = 50_000  # Small steps are sent in blocks with about this much data.
+_DISPATCH_STEPS = 50
+_LOG_LINES = 200
+
+
+@dataclasses.dataclass
+class _Position:
+    """What a checkpoint holds besides arrays."""
+
+    step: int = 0
+    validated: int = -1
+    best_step: int = 0
+    best_score: float | None = None
+    seconds: float = 0.0
+    window: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+
+def initialize(learner: Learner, tasks: TaskSource, *, seed: int = 0) -> PyTree:
+    """Fresh parameters, shaped by the first training task."""
+    support = batches.build(tasks, "train", np.zeros((), int)).support
+    key = jax.random.wrap_key_data(jnp.asarray(batches.stream(seed, "init")), impl="threefry2x32")
+    return jax.device_get(jax.jit(learner.init)(key, support))
+
+
+def train(
+    update: Update,
+    params: PyTree,
+    tasks: TaskSource,
+    *,
+    steps: int,
+    meta_batch: int = 4,
+    schedule: Callable[[Any], Any] | None = None,
+    first_task: int = 0,
+    seed: int = 0,
+    validate: Callable[[PyTree], float] | None = None,
+    maximize: bool = False,
+    validations: int = 10,
+    checkpoints: Checkpoints | None = None,
+    log: Callable[[int, dict[str, float]], None] | None = None,
+    label: str | None = None,
+) -> PyTree:
+    """Runs `update` on every device, over consecutive tasks of the training split.
+
+    Args:
+        update: From `meta_update` or `cluster_update`.
+        params: Where to start.
+        tasks: Each host builds only the tasks of its own devices.
+        steps: Outer steps.
+        meta_batch: Tasks in a step, over all devices. It need not divide among them.
+        schedule: Maps an array of step numbers to factors on the optimizer's updates.
+        first_task: The index to start from, so that a later phase can see new tasks.
+        seed: Seeds the keys that the learner is given.
+        validate: Scores parameters, at the start and `validations` more times.
+        maximize: Whether a higher score is better.
+        checkpoints: Where to save, and to resume from.
+        log: Is given a step number and mean metrics, or a score under `"val"`.
+        label: The title of a progress bar.
+
+    Returns:
+        The parameters that scored best, or the last ones if there is no `validate`.
+
+    Raises:
+        UserError: If the loss or the parameters stop being finite.
+    """
+    if steps < 0 or meta_batch < 1 or validations < 1:
+        raise UserError("steps must be 0 or more, and meta_batch and validations 1 or more.")
+    start, best, at = jax.device_get(jax.jit(update.init)(params)), params, _Position()
+    if checkpoints and (found := checkpoints.restore({"state": start, "best": best})):
+        start, best, at = found[0]["state"], found[0]["best"], _Position(**found[1])
+    state, saved, clock = parallel.replicate(start), at.step, time.monotonic() - at.seconds
+
+    validate_every, log_every = max(1, -(-steps // validations)), max(1, steps // _LOG_LINES)
+    pauses = [validate_every, *([checkpoints.every] if checkpoints else [])]
+    feed = _Feed(tasks, steps, meta_batch, first_task, seed, schedule, pauses)
+    run, ahead = _compile(update), feed.block(at.step)
+    report = log or (lambda step, values: None)
+
+    def save() -> None:
+        nonlocal saved
+        if checkpoints and at.step != saved:
+            at.seconds = time.monotonic() - clock
+            arrays = {"state": parallel.first(state), "best": best}
+            checkpoints.save(at.step, arrays, dataclasses.asdict(at))
+            saved = at.step
+
+    def consider(score: float, candidate: PyTree) -> None:
+        nonlocal best
+        report(at.step, {"val": score})
+        at.validated, sign = at.step, 1 if maximize else -1
+        if np.isfinite(score) and (at.best_score is None or sign * score > sign * at.best_score):
+            best, at.best_score, at.best_step = candidate, score, at.step
+
+    with progress.bar(label, steps, "step", at.step) as bar:
+        try:
+            while True:
+                due = at.step % validate_every == 0 or at.step == steps
+                if validate and due and at.validated < at.step:
+                    candidate = parallel.first(state.params)
+                    consider(float(validate(candidate)), candidate)
+                if checkpoints and (at.step % checkpoints.every == 0 or at.step == steps):
+                    save()
+                if at.step == steps:
+                    break
+                count, inputs = ahead
+                stopping = parallel.replicate(np.int32(interrupts.requested()))
+                state, *outputs = run(state, stopping, *inputs)
+                ahead = feed.block(at.step + count)  # Built while the devices work.
+                metrics, stop = parallel.first(outputs)
+                for row in range(count):
+                    at.step += 1
+                    at.window.append({name: float(x[row]) for name, x in metrics.items()})
+                    if not np.isfinite(at.window[-1]["loss"]):
+                        raise _diverged(at.step, saved if checkpoints else 0)
+                    if at.step % log_every == 0 or at.step == steps:
+                        means = {k: float(np.mean([w[k] for w in at.window])) for k in metrics}
+                        report(at.step, means)
+                        at.window = []
+                        shown = {"loss": means["loss"], "best_val": at.best_score}
+                        bar.set_postfix({k: v for k, v in shown.items() if v is not None}, False)
+                bar.update(count)
+                if stop:
+                    raise interrupts.Interrupted
+        except interrupts.Interrupted:
+            save()
+            raise
+    if validate and at.best_score is None:
+        raise UserError("No validation score was finite. Lower the inner rate or the test steps.")
+    return best if validate else parallel.first(state.params)
+
+
+def _diverged(step: int, saved: int) -> UserError:
+    kept = f" The checkpoint of step {saved} is intact." if saved else ""
+    return UserError(
+        f"Training diverged at step {step}: the loss or the weights are not finite.{kept} "
+        "Lower inner_lr or outer_lr, or clip the gradients."
+    )
+
+
+class _Feed:
+    """Builds the inputs of one dispatch: this host's tasks for a block of steps."""
+
+    def __init__(
+        self,
+        tasks: TaskSource,
+        steps: int,
+        meta_batch: int,
+        first_task: int,
+        seed: int,
+        schedule: Callable[[Any], Any] | None,
+        pauses: list[int],
+    ) -> None:
+        self.tasks, self.steps, self.pauses = tasks, steps, pauses
+        self.meta_batch, self.key = meta_batch, batches.stream(seed, "train")
+        slots = parallel.local_slots(meta_batch)
+        self.real, self.offsets = slots < meta_batch, first_task + slots % meta_batch
+        numbers = meta_batch * batches.task_size(tasks, "train")
+        self.length = int(np.clip(_DISPATCH_NUMBERS // numbers, 1, _DISPATCH_STEPS))
+        scales = schedule(np.arange(steps)) if schedule and steps else 1.0
+        self.scales = np.broadcast_to(np.asarray(scales, np.float32), (steps,))
+
+    def block(self, step: int) -> tuple[int, tuple[PyTree, ...]]:
+        """How many steps to take next, and their inputs, which always have the same shapes."""
+        count = min(self.length, self.steps - step, *(p - step % p for p in self.pauses))
+        if count <= 0:
+            return 0, ()
+        numbers = step + np.minimum(np.arange(self.length), count - 1)
+        indices = numbers[:, None] * self.meta_batch + self.offsets[:, None]
+        shared = parallel.replicate((np.int32(count), self.scales[numbers], self.key))
+        tasks = batches.build(self.tasks, "train", indices)
+        return count, (*shared, self.real, indices.astype(np.uint32), tasks)
+
+
+@functools.lru_cache(maxsize=4)
+def _compile(update: Update) -> Callable[..., PyTree]:
+    """Takes the first `count` steps of a block. Their results do not depend on `count`."""
+
+    def outer_steps(
+        state: TrainState,
+        stopping: jax.Array,
+        count: jax.Array,
+        scales: jax.Array,
+        key: jax.Array,
+        real: jax.Array,
+        indices: jax.Array,
+        tasks: PyTree,
+    ) -> tuple[TrainState, Metrics, jax.Array]:
+        def step(state: TrainState, row: PyTree) -> tuple[TrainState, Metrics]:
+            scale, numbers, batch = row
+            keys = batches.task_keys(key, numbers)
+            state, metrics = update.step(
+                state, keys, batch, mask=real, scale=scale, axis_name=parallel.AXIS
+            )
+            finite = jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(state)]).all()
+            return state, {**metrics, "loss": jnp.where(finite, metrics["loss"], jnp.nan)}
+
+        def at(i: Any) -> PyTree:
+            return jax.tree.map(lambda x: x[i], (scales, indices, tasks))
+
+        stop = jax.lax.pmax(stopping, parallel.AXIS)
+        if len(scales) == 1:
+            state, metrics = step(state, at(0))
+            return state, jax.tree.map(lambda x: x[None], metrics), stop
+
+        traced = jax.jit(step)
+
+        def body(i: jax.Array, carry: PyTree) -> PyTree:
+            state, metrics = traced(carry[0], at(i))
+            return state, jax.tree.map(lambda rows, x: rows.at[i].set(x), carry[1], metrics)
+
+        shapes = jax.eval_shape(traced, state, at(0))[1]
+        blank = jax.tree.map(lambda x: jnp.zeros(len(scales), x.dtype), shapes)
+        return *jax.lax.fori_loop(0, count, body, (state, blank)), stop
+
+    return parallel.pmap(outer_steps)

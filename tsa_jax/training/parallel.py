@@ -1,0 +1,97 @@
+"""Devices and hosts: the only module that calls `pmap` or `jax.distributed`.
+
+Arrays that enter or leave a pmapped function have a first axis of this host's devices.
+"""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from tsa_jax.errors import UserError
+from tsa_jax.types import PyTree
+
+AXIS = "devices"
+T = TypeVar("T")
+
+
+def connect(
+    coordinator: str | None, processes: int | None, process_id: int | None, timeout: int
+) -> None:
+    """Joins the other hosts; with no coordinator, JAX detects a TPU pod or a Slurm job.
+
+    Args:
+        timeout: Seconds of silence after which a host is taken to be dead, and the rest exit.
+    """
+    # A preemption notice is SIGTERM, which the trainer handles itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    options: dict[str, Any] = {"heartbeat_timeout_seconds": timeout}
+    if coordinator is not None:
+        options["cluster_detection_method"] = "deactivate"
+        if coordinator.startswith(("127.", "localhost:", "[::1]:")):
+            options["coordinator_bind_address"] = coordinator  # The default is every interface.
+    jax.distributed.initialize(coordinator, processes, process_id, **options)
+
+
+def pmap(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """Runs `fn` on every device of every host, with collectives over `AXIS`."""
+    return jax.pmap(fn, axis_name=AXIS)
+
+
+def is_leader() -> bool:
+    """Whether this is the one process that writes logs and results."""
+    return jax.process_index() == 0
+
+
+def replicate(tree: PyTree) -> PyTree:
+    """The same values for each local device."""
+    count = jax.local_device_count()
+    return jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree)
+
+
+def first(tree: PyTree) -> PyTree:
+    """The first local device's values, as NumPy arrays."""
+
+    def fetch(x: Any) -> np.ndarray:
+        shard = x.addressable_shards[0].data if isinstance(x, jax.Array) else x[0]
+        return np.array(shard).reshape(x.shape[1:])
+
+    return jax.tree.map(fetch, tree)
+
+
+def local_slots(count: int) -> np.ndarray:
+    """Deals slots `0, 1, ...` to all devices in equal runs, and returns this host's.
+
+    Returns:
+        `[local devices, ceil(count / devices)]`. Slots from `count` on are padding.
+    """
+    each = -(-count // jax.device_count())
+    # pmap numbers devices host by host.
+    before = sum(device.process_index < jax.process_index() for device in jax.devices())
+    return (before + np.arange(jax.local_device_count()))[:, None] * each + np.arange(each)
+
+
+def from_leader(fn: Callable[[], T]) -> T:
+    """Calls `fn` in the leader alone. Every host gets its result, or raises its error.
+
+    All hosts must call this together. It is why only the leader needs to see the workdir.
+    """
+    if jax.process_count() == 1:
+        return fn()
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    message = b""
+    if is_leader():
+        try:
+            message = pickle.dumps((fn(), None))
+        except (UserError, OSError) as error:
+            message = pickle.dumps((None, error))
+    size = int(broadcast_one_to_all(np.int32(len(message))))
+    padded = 1 << max(size, 1024).bit_length()  # Few sizes, so few compilations.
+    received = broadcast_one_to_all(np.frombuffer(message.ljust(padded, b"\0"), np.uint8))
+    result, failure = pickle.loads(np.asarray(received, np.uint8)[:size].tobytes())
+    if failure is not None:
+        raise failure
+    return result

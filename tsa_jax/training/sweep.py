@@ -1,0 +1,99 @@
+"""Applying a function of one task to many numbered tasks, on all devices, a block at a time."""
+
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from tsa_jax.mapping import map_tasks
+from tsa_jax.training import batches, interrupts, parallel, progress
+from tsa_jax.types import PyTree, Task, TaskSource
+
+TaskFn = Callable[[PyTree, jax.Array, Task], PyTree]
+"""`(params, key, task) -> result`."""
+
+_BLOCK_NUMBERS = 1 << 20  # A device's share of a block holds about this much data,
+_BLOCK_WEIGHTS = 1 << 23  # or this many adapted weights.
+_BLOCK_TASKS = 256
+
+
+class Sweep:
+    """A function of one task, compiled once for every later pass.
+
+    Args:
+        fn: What to compute for each task.
+        combine: `(results, *extras) -> outputs`, run on each device over its share of a block.
+            It may use collectives.
+        task_chunk: How many tasks a device works on at once.
+    """
+
+    def __init__(
+        self, fn: TaskFn, combine: Callable[..., PyTree], task_chunk: int | None = None
+    ) -> None:
+        def sweep_block(
+            params: PyTree,
+            stopping: jax.Array,
+            key: jax.Array,
+            indices: jax.Array,
+            tasks: Task,
+            extras: tuple[PyTree, ...],
+        ) -> PyTree:
+            pairs = batches.task_keys(key, indices), tasks
+            results = map_tasks(lambda pair: fn(params, *pair), pairs, task_chunk)
+            return combine(results, *extras), jax.lax.pmax(stopping, parallel.AXIS)
+
+        self._run = parallel.pmap(sweep_block)
+
+    def __call__(
+        self,
+        params: PyTree,
+        tasks: TaskSource,
+        split: str,
+        seed: int,
+        blocks: list[np.ndarray],
+        extras: Callable[[int], tuple[PyTree, ...]] = lambda block: (),
+    ) -> Iterator[PyTree]:
+        """Yields the outputs for each block of task indices, `[local devices, width]`."""
+        params, key = parallel.replicate((params, batches.stream(seed, split)))
+        ahead = batches.build(tasks, split, blocks[0]) if blocks else None
+        for i, indices in enumerate(blocks):
+            stopping = parallel.replicate(np.int32(interrupts.requested()))
+            outputs, stop = self._run(
+                params, stopping, key, indices.astype(np.uint32), ahead, extras(i)
+            )
+            if i + 1 < len(blocks):
+                ahead = batches.build(tasks, split, blocks[i + 1])  # While the devices work.
+            yield outputs
+            if parallel.first(stop):
+                raise interrupts.Interrupted
+
+
+def block_width(params: PyTree, tasks: TaskSource, split: str) -> int:
+    """How many tasks a device takes at a time. It depends on shapes alone."""
+    weights = sum(np.size(x) for x in jax.tree.leaves(params))
+    fits = min(_BLOCK_NUMBERS // batches.task_size(tasks, split), _BLOCK_WEIGHTS // max(weights, 1))
+    return int(np.clip(fits, 1, _BLOCK_TASKS))
+
+
+def collector(fn: TaskFn, task_chunk: int | None = None) -> Callable[..., PyTree]:
+    """Returns `collect(params, tasks, split, count, seed, label)`, for small results.
+
+    It gives every host the results of tasks `0 .. count - 1`, stacked. The last block is padded,
+    and the padding dropped.
+    """
+    sweep = Sweep(fn, lambda x: jax.lax.all_gather(x, parallel.AXIS, tiled=True), task_chunk)
+
+    def collect(
+        params: PyTree, tasks: TaskSource, split: str, count: int, seed: int, label: str | None
+    ) -> PyTree:
+        size = block_width(params, tasks, split) * jax.device_count()
+        slots = parallel.local_slots(size)
+        blocks = [np.minimum(start + slots, count - 1) for start in range(0, count, size)]
+        parts = []
+        with progress.bar(label, count, "task") as bar:
+            for outputs in sweep(params, tasks, split, seed, blocks):
+                parts.append(parallel.first(outputs))
+                bar.update(min(size, count - bar.n))
+        return jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)
+
+    return collect

@@ -1,0 +1,172 @@
+"""Outer steps, as pure functions with their collectives in plain sight."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+from tsa_jax.mapping import map_tasks
+from tsa_jax.types import Clustered, Learner, Metrics, PyTree, Route, Task
+
+
+class TrainState(NamedTuple):
+    """Parameters, and whatever else the next step needs."""
+
+    params: PyTree
+    optimizer: PyTree
+
+
+class Update(NamedTuple):
+    """An outer step.
+
+    Attributes:
+        init: `params -> state`.
+        step: `(state, keys, tasks, *, mask=None, scale=1.0, axis_name=None) -> (state, metrics)`.
+            `keys`, `tasks` and the boolean `mask` of real tasks have a first axis of tasks.
+            `scale` multiplies the change to the parameters, for schedules. `axis_name` names
+            the devices that share the batch.
+    """
+
+    init: Callable[[PyTree], TrainState]
+    step: Callable[..., tuple[TrainState, Metrics]]
+
+
+def meta_update(
+    learner: Learner, optimizer: optax.GradientTransformation, *, task_chunk: int | None = None
+) -> Update:
+    """Steps along the mean meta-gradient of a batch of tasks.
+
+    Args:
+        task_chunk: How many tasks a device works on at once. By default it suits the backend.
+    """
+
+    def step(
+        state: TrainState,
+        keys: jax.Array,
+        tasks: Task,
+        *,
+        mask: jax.Array | None = None,
+        scale: float | jax.Array = 1.0,
+        axis_name: str | None = None,
+    ) -> tuple[TrainState, Metrics]:
+        each = map_tasks(lambda x: _gradient(learner, state.params, *x), (keys, tasks), task_chunk)
+        real = jnp.ones(len(keys), bool) if mask is None else mask
+        sums, count = _across(axis_name, (_masked_sum(each, real), real.sum(dtype=jnp.float32)))
+        grads, metrics = jax.tree.map(lambda total: total / count, sums)
+        return _apply(optimizer, state, grads, scale), metrics
+
+    return Update(lambda params: TrainState(params, optimizer.init(params)), step)
+
+
+class _Waiting(NamedTuple):
+    """One cluster's optimizer state, and the gradients it has gathered since it last moved."""
+
+    optimizer: PyTree
+    grads: PyTree
+    count: jax.Array
+
+
+def cluster_update(
+    base: Learner,
+    route: Route,
+    optimizer: optax.GradientTransformation,
+    *,
+    gather: int = 1,
+    task_chunk: int | None = None,
+) -> Update:
+    """TSA's step: each task's meta-gradient goes to the initialization it was routed to.
+
+    Every cluster has an optimizer state of its own. One with no tasks does not move, through
+    momentum or weight decay either.
+
+    Args:
+        gather: A cluster moves once it has the gradients of this many tasks. The authors use
+            the size of the meta-batch.
+    """
+
+    def init(params: Clustered) -> TrainState:
+        def start(one: PyTree) -> _Waiting:
+            return _Waiting(optimizer.init(one), jax.tree.map(jnp.zeros_like, one), jnp.zeros(()))
+
+        return TrainState(params, jax.vmap(start)(params.initializations))
+
+    def update_cluster(
+        start: PyTree, waiting: _Waiting, grads: PyTree, count: jax.Array, scale: jax.Array
+    ) -> tuple[PyTree, _Waiting]:
+        grads, count = jax.tree.map(jnp.add, (waiting.grads, waiting.count), (grads, count))
+        mean = jax.tree.map(lambda total: total / jnp.maximum(count, 1), grads)
+        moved = _apply(optimizer, TrainState(start, waiting.optimizer), mean, scale)
+        emptied = jax.tree.map(jnp.zeros_like, (grads, count))
+        return jax.tree.map(
+            lambda new, old: jnp.where(count >= max(gather, 1), new, old),
+            (moved.params, _Waiting(moved.optimizer, *emptied)),
+            (start, _Waiting(waiting.optimizer, grads, count)),
+        )
+
+    def step(
+        state: TrainState,
+        keys: jax.Array,
+        tasks: Task,
+        *,
+        mask: jax.Array | None = None,
+        scale: float | jax.Array = 1.0,
+        axis_name: str | None = None,
+    ) -> tuple[TrainState, Metrics]:
+        params: Clustered = state.params
+
+        def routed(pair: tuple[jax.Array, Task]) -> tuple[jax.Array, tuple[PyTree, Metrics]]:
+            cluster = params.choose(route, pair[0], pair[1].support)
+            return cluster, _gradient(base, params.initialization(cluster), *pair)
+
+        clusters, (grads, metrics) = map_tasks(routed, (keys, tasks), task_chunk)
+        real = jnp.ones(len(keys), bool) if mask is None else mask
+        per_cluster = sum_by_cluster(
+            (grads, jnp.ones(len(keys))), clusters, real, len(params.centroids)
+        )
+        (grads, counts), metrics = _across(axis_name, (per_cluster, _masked_sum(metrics, real)))
+        moved, waiting = jax.vmap(update_cluster, (0, 0, 0, 0, None))(
+            params.initializations, state.optimizer, grads, counts, jnp.asarray(scale)
+        )
+        metrics = jax.tree.map(lambda total: total / counts.sum(), metrics)
+        return TrainState(params._replace(initializations=moved), waiting), metrics
+
+    return Update(init, step)
+
+
+def sum_by_cluster(rows: PyTree, clusters: jax.Array, real: jax.Array, count: int) -> PyTree:
+    """Adds up the real rows of each of `count` clusters."""
+    bins = jnp.where(real, clusters, count)  # Rows sent out of range are dropped.
+    return jax.tree.map(lambda x: jax.ops.segment_sum(x, bins, count), rows)
+
+
+def _gradient(learner: Learner, params: PyTree, key: jax.Array, task: Task) -> PyTree:
+    (loss, metrics), grads = jax.value_and_grad(learner.loss, has_aux=True)(params, key, task)
+    return grads, {"loss": loss, **metrics}
+
+
+def _masked_sum(rows: PyTree, real: jax.Array) -> PyTree:
+    return jax.tree.map(
+        lambda x: jnp.where(real.reshape(-1, *[1] * (x.ndim - 1)), x, 0).sum(0), rows
+    )
+
+
+def _across(axis_name: str | None, sums: PyTree) -> PyTree:
+    """Sums over devices, in a single exchange."""
+    if axis_name is None:
+        return sums
+    flat, unflatten = ravel_pytree(sums)
+    return unflatten(jax.lax.psum(flat, axis_name))
+
+
+def _apply(
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    grads: PyTree,
+    scale: float | jax.Array,
+) -> TrainState:
+    changes, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
+    changes = jax.tree.map(lambda change: scale * change, changes)
+    return TrainState(optax.apply_updates(state.params, changes), optimizer_state)
