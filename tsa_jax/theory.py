@@ -1,0 +1,133 @@
+"""The bounds of Zhou et al. (2021), and an estimate of the distance that they depend on.
+
+They hold for a per-example loss that is convex, `lipschitz`-Lipschitz (G) and `smoothness`-smooth
+(L), adapted by `steps` (q) steps of gradient descent at `learning_rate` (α ≤ 1/L) on
+`support_size` (K) examples, from a start that does not depend on those examples.
+"""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsa_jax.errors import UserError
+from tsa_jax.mapping import map_tasks
+from tsa_jax.types import Array, Clustered, Learner, LossFn, PyTree, Route, Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """The paper's bounds for one setting of G, L, α, q and K."""
+
+    lipschitz: float
+    smoothness: float
+    learning_rate: float
+    steps: int
+    support_size: int
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not 0 < value < math.inf:
+                raise UserError(f"The bounds need a finite {name} above 0, not {value}.")
+        if self.learning_rate * self.smoothness > 1 + 1e-9:
+            raise UserError(
+                f"The bounds need learning_rate <= 1 / smoothness = {1 / self.smoothness:g}, "
+                f"not {self.learning_rate:g}."
+            )
+
+    def descent(self, squared_distance: Array) -> Array:
+        """Lemmas 1 and 2: the adapted support loss exceeds that at any θ by at most this.
+
+        `squared_distance` is from the start to θ.
+        """
+        if np.any(np.asarray(squared_distance) < 0):
+            raise UserError("A squared distance cannot be negative.")
+        return squared_distance / (2 * self.learning_rate)
+
+    def stability(self) -> float:
+        """Lemmas 3 and 4: replacing one example moves the adapted weights by at most this."""
+        try:
+            growth = math.expm1(self.steps * math.log1p(2 * self.learning_rate * self.smoothness))
+        except OverflowError:
+            return math.inf
+        return 2 * self.lipschitz * growth / (self.smoothness * self.support_size)
+
+    def loss_gap(self) -> float:
+        """Bounds the expected population loss minus support loss, at the adapted weights."""
+        return self.lipschitz * self.stability()
+
+    def gradient_gap(self) -> float:
+        """Bounds the norm of the expected difference between those two losses' gradients."""
+        return self.smoothness * self.stability()
+
+    def excess_risk(self, mean_squared_distance: Array) -> Array:
+        """Theorem 1, given the mean squared distance from the start to a task's optimum."""
+        return self.loss_gap() + self.descent(mean_squared_distance)
+
+    def clustered_excess_risk(self, starts: Array, optima: Array, clusters: Array) -> float:
+        """Corollary 1: task `i` has optimum `optima[i]` and starts from `starts[clusters[i]]`."""
+        starts, optima, clusters = np.asarray(starts), np.asarray(optima), np.asarray(clusters)
+        if optima.ndim != 2 or starts.shape[1:] != optima.shape[1:] or not len(optima):
+            raise UserError(f"Expected [m, d] and [n, d], not {starts.shape} and {optima.shape}.")
+        if clusters.shape != optima.shape[:1] or not np.isin(clusters, range(len(starts))).all():
+            raise UserError(f"clusters must give each optimum an index below {len(starts)}.")
+        return float(self.excess_risk(np.square(starts[clusters] - optima).sum(axis=1).mean()))
+
+
+class Distance(NamedTuple):
+    """How far descent went to fit a task, and how well it fitted.
+
+    Attributes:
+        squared: The squared distance from the start to where descent stopped.
+        loss: The loss there. While more steps still lower it, the optimum is not reached.
+    """
+
+    squared: jax.Array
+    loss: jax.Array
+
+
+def distance_to_optimum(
+    learner: Learner,
+    loss_fn: LossFn,
+    params: PyTree,
+    key: jax.Array,
+    task: Task,
+    route: Route | None = None,
+) -> Distance:
+    """Estimates ‖θ − θ_T*‖² for one task, by adapting to its support and query sets together.
+
+    Args:
+        learner: A gradient-based learner whose `adapt` takes enough steps to converge.
+        loss_fn: The loss that it adapts on.
+        params: Its parameters; or a `Clustered`, with the `route` that picks one of them from
+            the support set.
+    """
+    if isinstance(params, Clustered):
+        if route is None:
+            raise UserError("TSA's parameters need the route that picks an initialization.")
+        params = params.initialization(params.choose(route, key, task.support))
+    examples = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.query)
+    adapted = learner.adapt(params, key, examples)
+    if not hasattr(adapted, "params"):
+        raise UserError("Distances need a learner that adapts its weights, such as maml(...).")
+    squares = jax.tree.map(lambda a, b: jnp.sum(jnp.square(a - b)), adapted.params, params)
+    loss = loss_fn(learner.predict(adapted, examples.inputs), examples.targets)
+    return Distance(sum(jax.tree.leaves(squares)), loss)
+
+
+def mean_squared_distance(
+    learner: Learner,
+    loss_fn: LossFn,
+    params: PyTree,
+    key: jax.Array,
+    tasks: Task,
+    route: Route | None = None,
+) -> jax.Array:
+    """The mean of `distance_to_optimum` over stacked tasks: the input of `Bounds.excess_risk`."""
+    keys = jax.random.split(key, len(tasks.support.targets))
+    return map_tasks(
+        lambda pair: distance_to_optimum(learner, loss_fn, params, *pair, route), (keys, tasks)
+    ).squared.mean()
