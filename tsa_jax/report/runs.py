@@ -1,0 +1,102 @@
+"""Reading finished runs, and the words that describe them."""
+
+import json
+import os
+import pathlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tsa_jax.errors import UserError
+from tsa_jax.pipeline.results import read_results
+
+Results = dict[str, Any]
+Curve = dict[int, float]
+"""Values by step."""
+
+_METHODS = {
+    "imaml": "iMAML",
+    "matching_net": "Matching Net",
+    "meta_lstm": "Meta-LSTM",
+    "meta_sgd": "Meta-SGD",
+    "protonet": "ProtoNet",
+    "reptile": "Reptile",
+}
+
+
+class Run(NamedTuple):
+    """A run's name, its `results.json`, and its curves by (phase, "loss" or "val")."""
+
+    name: str
+    results: Results
+    curves: dict[tuple[str, str], Curve]
+
+
+def load_runs(workdirs: Sequence[str]) -> list[Run]:
+    """Reads run directories, or results files. Each is named by the end of its path."""
+    if isinstance(workdirs, str | os.PathLike):
+        workdirs = [workdirs]
+    paths = list(dict.fromkeys(pathlib.Path(os.path.abspath(path)) for path in workdirs))
+    if not paths:
+        raise UserError("There is nothing to report on. Give one or more run directories.")
+    runs = []
+    for path in paths:
+        others = [other.parts for other in paths if other != path]
+        length = 1
+        while any(parts[-length:] == path.parts[-length:] for parts in others):
+            length += 1
+        name = "/".join(path.parts[-length:])
+        runs.append(Run(name, read_results(path), _read_curves(path / "metrics.jsonl")))
+    return runs
+
+
+def _read_curves(path: pathlib.Path) -> dict[tuple[str, str], Curve]:
+    """A kill may leave half a line, and a resumed run repeats steps: the later value counts."""
+    curves: dict[tuple[str, str], Curve] = {}
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            record = json.loads(line)
+            for kind in ("loss", "val"):
+                if record.get(kind) is not None:
+                    step, value = int(record["step"]), float(record[kind])
+                    curves.setdefault((record["phase"], kind), {})[step] = value
+        except (ValueError, KeyError, TypeError, AttributeError):
+            continue
+    return curves
+
+
+def printable(text: object) -> str:
+    """A name on one line, with control characters and undecodable bytes replaced."""
+    return "".join(c if c.isprintable() else " " if c.isspace() else "\ufffd" for c in str(text))
+
+
+def method_name(method: str) -> str:
+    """`tsa_meta_sgd` -> `TSA-Meta-SGD`."""
+    base = method.removeprefix("tsa_")
+    return ("" if base == method else "TSA-") + _METHODS.get(base, base.upper())
+
+
+def metric_name(metric: str) -> str:
+    """The metric with its unit, for an axis or a column."""
+    return "Accuracy (%)" if metric == "accuracy" else "MSE"
+
+
+def metric_scale(metric: str) -> int:
+    """What to multiply stored scores by for `metric_name`'s unit."""
+    return 100 if metric == "accuracy" else 1
+
+
+def task_name(results: Results) -> str:
+    """`5-way 1-shot`, or `5-shot` for regression."""
+    config = results["config"]
+    ways = f"{config['ways']}-way " if results["metric"] == "accuracy" else ""
+    return f"{ways}{config['shots']}-shot"
+
+
+def budget(results: Results) -> str:
+    """The steps of each phase that the run had."""
+    config = results["config"]
+    phases = [f"{config['warm_steps']:,} supervised"] if config.get("warm_steps") else []
+    phases.append(f"{config['steps']:,}")
+    if results["method"].startswith("tsa_"):
+        phases.append(f"{config['cluster_steps']:,}")
+    return " + ".join(phases)
