@@ -1,0 +1,83 @@
+"""HSML: MAML from an initialization gated by the task's place in a learned hierarchy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.flatten_util import ravel_pytree
+
+from tsa_jax.learners.maml import maml, split_offsets
+from tsa_jax.models.hierarchy import TaskGate
+from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
+
+
+def hsml(
+    model: Any,
+    loss_fn: LossFn,
+    *,
+    inner_lr: float = 0.05,
+    inner_steps: int = 5,
+    test_steps: int | jax.Array | None = 10,
+    width: int = 128,
+    clusters: Sequence[int] = (4, 2),
+    spread: float = 10.0,
+    aggregator: str = "recurrent",
+    reconstruction: float = 0.01,
+    inner_clip: float | None = None,
+    bn_mode: str = "support",
+    remat: bool = False,
+) -> Learner:
+    """Hierarchically structured meta-learning (Yao et al. 2019).
+
+    Parameters are `{"weights": ..., "gate": ...}`. The loss includes the reconstruction error;
+    the metrics `task_loss` and `reconstruction` are its two parts, unweighted.
+
+    Args:
+        model: A Flax module, or anything else that `as_model` takes.
+        loss_fn: `(outputs, targets) -> scalar`.
+        inner_lr: The inner learning rate. The default is the authors' for 5 ways.
+        inner_steps: Steps of adaptation in `loss`.
+        test_steps: Steps of adaptation in `adapt`; `None` for `inner_steps`.
+        width: The size of a task's embedding. The gate has `2 * width` parameters a weight.
+        clusters: How many clusters each level has, from the leaves up to below the root.
+        spread: The variance of the Gaussian kernel that assigns tasks to the leaves.
+        aggregator: `recurrent` reads the support in order; `mean` ignores its order.
+        reconstruction: The weight of the autoencoder's error in the loss.
+        inner_clip: Clip each element of the inner gradients to this size.
+        bn_mode: `transductive`, `support_plus_one` or `support`.
+        remat: Recompute inner steps in the backward pass, to save memory.
+    """
+    base = maml(
+        model,
+        loss_fn,
+        inner_lr=inner_lr,
+        inner_steps=inner_steps,
+        test_steps=test_steps,
+        inner_clip=inner_clip,
+        bn_mode=bn_mode,
+        remat=remat,
+    )
+    gate = TaskGate(width, tuple(clusters), spread, aggregator)
+
+    def init(key: jax.Array, support: Batch) -> PyTree:
+        base_key, gate_key = jax.random.split(key)
+        params = base.init(base_key, support)
+        size = ravel_pytree(split_offsets(params["weights"])[0])[0].size
+        return {**params, "gate": gate.init(gate_key, support, size)["params"]}
+
+    def gated(params: PyTree, support: Batch) -> tuple[PyTree, jax.Array]:
+        adapting, merge = split_offsets(params["weights"])
+        theta, unravel = ravel_pytree(adapting)
+        outputs: Any = gate.apply({"params": params["gate"]}, support, theta.size)
+        opening, error = outputs
+        return {**params, "weights": merge(unravel(theta * opening))}, error
+
+    def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:
+        return base.adapt(gated(params, support)[0], key, support)
+
+    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
+        start, error = gated(params, task.support)
+        task_loss, _ = base.loss(start, key, task)
+        return task_loss + reconstruction * error, {"task_loss": task_loss, "reconstruction": error}
+
+    return Learner(init, adapt, loss, base.predict)

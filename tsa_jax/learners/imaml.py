@@ -1,0 +1,118 @@
+"""Implicit MAML: a meta-gradient from where adaptation ends, whatever path it took."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tsa_jax import adaptation
+from tsa_jax.errors import UserError
+from tsa_jax.models import modes
+from tsa_jax.models.model import as_model
+from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
+
+
+def imaml(
+    model: Any,
+    loss_fn: LossFn,
+    *,
+    inner_lr: float = 0.01,
+    inner_steps: int = 16,
+    test_steps: int | jax.Array | None = None,
+    strength: float = 1.0,
+    cg_steps: int = 5,
+    damping: tuple[float, float] = (1.0, 10.0),
+    inner_clip: float | None = None,
+    bn_mode: str = "support",
+) -> Learner:
+    """iMAML (Rajeswaran et al. 2019).
+
+    Adaptation descends the support loss plus λ‖φ − θ‖²/2. With H the support loss's Hessian at
+    φ, the meta-gradient x solves ((1 + a)I + H/(λ + b))x = ∇L_Q(φ). Nothing is differentiated
+    through the steps, so memory does not grow with them.
+
+    Args:
+        model: A Flax module, or anything else that `as_model` takes.
+        loss_fn: `(outputs, targets) -> scalar`.
+        inner_lr: The inner learning rate.
+        inner_steps: Steps of adaptation in `loss`.
+        test_steps: Steps of adaptation in `adapt`; `inner_steps` by default.
+        strength: λ, the pull towards the initialization.
+        cg_steps: Conjugate-gradient steps, one Hessian product each.
+        damping: `(a, b)` above. `(0, 0)` gives the exact implicit gradient.
+        inner_clip: Clip each element of the inner gradients to this size.
+        bn_mode: `transductive`, `support_plus_one` or `support`.
+    """
+    modes.check_mode(bn_mode)
+    if strength <= 0 or cg_steps < 1:
+        raise UserError(f"strength and cg_steps must be positive, not {strength} and {cg_steps}.")
+    network = as_model(model)
+
+    def init(key: jax.Array, support: Batch) -> PyTree:
+        return {"weights": network.init(key, support.inputs)}
+
+    def support_loss(weights: PyTree, support: Batch) -> jax.Array:
+        return loss_fn(network.apply(weights, support.inputs)[0], support.targets)
+
+    def fit(start: PyTree, support: Batch, steps: int | jax.Array) -> PyTree:
+        def proximal_loss(weights: PyTree, batch: Batch) -> jax.Array:
+            move = optax.tree.sub(weights, start)
+            return support_loss(weights, batch) + strength / 2 * optax.tree.vdot(move, move)
+
+        return adaptation.adapt(
+            proximal_loss, start, support, steps=steps, learning_rate=inner_lr, clip=inner_clip
+        )
+
+    def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:
+        weights = fit(params["weights"], support, inner_steps if test_steps is None else test_steps)
+        context = modes.remember(network, weights, support.inputs, bn_mode)
+        return Adapted({"weights": weights}, context)
+
+    def predict(adapted: Adapted, inputs: jax.Array) -> jax.Array:
+        return modes.answer(network, adapted.params["weights"], adapted.context, inputs, bn_mode)
+
+    def query_loss(weights: PyTree, task: Task) -> jax.Array:
+        mode = modes.training_mode(bn_mode)
+        context = modes.remember(network, weights, task.support.inputs, mode)
+        outputs = modes.answer(network, weights, context, task.query.inputs, mode)
+        return loss_fn(outputs, task.query.targets)
+
+    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
+        start = jax.lax.stop_gradient(params["weights"])
+        end = fit(start, task.support, inner_steps)
+        value, grads = jax.value_and_grad(query_loss)(end, task)
+        _, hessian = jax.vjp(lambda w: jax.grad(support_loss)(w, task.support), end)
+
+        def matrix(v: PyTree) -> PyTree:
+            a, b = damping
+            return jax.tree.map(lambda v, hv: (1 + a) * v + hv / (strength + b), v, hessian(v)[0])
+
+        meta_gradient = conjugate_gradient(matrix, grads, cg_steps)
+        # The second term is zero, and its gradient is the meta-gradient.
+        return value + optax.tree.vdot(optax.tree.sub(params["weights"], start), meta_gradient), {}
+
+    return Learner(init, adapt, loss, predict)
+
+
+def conjugate_gradient(matrix: Callable[[PyTree], PyTree], target: PyTree, steps: int) -> PyTree:
+    """Solves `matrix(x) = target`, stopping at a direction whose curvature is not positive.
+
+    A network's Hessian is indefinite, and `jax.scipy`'s solver would step uphill there. If the
+    very first direction fails, the result is `target`: the first-order meta-gradient.
+    """
+    dot, add_scaled = optax.tree.vdot, optax.tree.add_scale
+
+    def step(state: PyTree) -> PyTree:
+        index, _, x, residual, direction = state
+        image = matrix(direction)
+        curvature, size = dot(direction, image), dot(residual, residual)
+        convex = curvature > 0
+        rate = jnp.where(convex, size / curvature, index == 0)
+        x, residual = add_scaled(x, rate, direction), add_scaled(residual, -rate, image)
+        direction = add_scaled(residual, dot(residual, residual) / size, direction)
+        return index + 1, convex, x, residual, direction
+
+    start = (0, True, optax.tree.zeros_like(target), target, target)
+    return jax.lax.while_loop(lambda state: (state[0] < steps) & state[1], step, start)[2]

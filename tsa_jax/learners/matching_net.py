@@ -1,0 +1,92 @@
+"""Matching networks: a query's answer is an attention-weighted mean of the support's targets."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tsa_jax.errors import UserError
+from tsa_jax.learners.protonet import check_one_hot
+from tsa_jax.losses import cross_entropy, mean_squared_error
+from tsa_jax.models import modes
+from tsa_jax.models.model import as_model
+from tsa_jax.models.recurrent import FullContext
+from tsa_jax.types import Batch, Learner, LossFn, Metrics, PyTree, Task
+
+
+def matching_net(
+    embedding: Any,
+    loss_fn: LossFn | None = None,
+    *,
+    full_context: bool = False,
+    readout: str = "attention",
+    temperature: float = 1.0,
+    bn_mode: str = "support",
+) -> Learner:
+    """Matching networks (Vinyals et al. 2016).
+
+    Args:
+        embedding: A network from inputs to vectors, in any form that `as_model` takes.
+        loss_fn: `(outputs, targets) -> scalar`; by default cross-entropy, or squared error for
+            regression.
+        full_context: Refine the embeddings with LSTMs that read the whole support, in order.
+        readout: `attention` gives the log of each class's share of the attention, as in the
+            paper. `sum` gives each class's summed cosines, as in Ravi and Larochelle's baseline.
+            `regression` gives the attention-weighted mean of the support's targets.
+        temperature: Divides the cosines.
+        bn_mode: `transductive`, `support_plus_one` or `support`. It applies to the queries: the
+            support is always embedded as a batch of its own.
+    """
+    modes.check_mode(bn_mode)
+    if readout not in ("attention", "sum", "regression"):
+        raise UserError(f"readout must be attention, sum or regression, not {readout!r}.")
+    if temperature <= 0:
+        raise UserError(f"temperature must be positive, not {temperature}.")
+    network = as_model(embedding)
+    score = loss_fn or (mean_squared_error if readout == "regression" else cross_entropy)
+
+    def init(key: jax.Array, support: Batch) -> PyTree:
+        network_key, context_key = jax.random.split(key)
+        params = {"weights": network.init(network_key, support.inputs)}
+        if full_context:
+            embedded = network.apply(params["weights"], support.inputs)[0]
+            variables = FullContext(embedded.shape[-1]).init(context_key, embedded, embedded)
+            params["full_context"] = variables["params"]
+        return params
+
+    def refine(params: PyTree, method: str, *embedded: jax.Array) -> Any:
+        if not full_context:
+            return embedded[0]
+        module = FullContext(embedded[0].shape[-1])
+        return module.apply({"params": params["full_context"]}, *embedded, method=method)
+
+    def adapt(params: PyTree, key: jax.Array, support: Batch, mode: str = bn_mode) -> PyTree:
+        if readout != "regression":
+            check_one_hot(f"Matching Net with readout={readout!r}", support)
+        embedded = network.apply(params["weights"], support.inputs)[0]
+        return {
+            "params": params,
+            "context": modes.remember(network, params["weights"], support.inputs, mode),
+            "memory": Batch(refine(params, "support", embedded), support.targets),
+        }
+
+    def predict(adapted: PyTree, inputs: jax.Array, mode: str = bn_mode) -> jax.Array:
+        params, memory = adapted["params"], adapted["memory"]
+        queries = modes.answer(network, params["weights"], adapted["context"], inputs, mode)
+        queries = refine(params, "queries", queries, memory.inputs)
+        similarity = _unit(queries) @ _unit(memory.inputs).T / temperature
+        if readout == "sum":
+            return similarity @ memory.targets
+        mean = jax.nn.softmax(similarity) @ memory.targets
+        return mean if readout == "regression" else jnp.log(mean + 1e-15)
+
+    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
+        mode = modes.training_mode(bn_mode)
+        outputs = predict(adapt(params, key, task.support, mode), task.query.inputs, mode)
+        return score(outputs, task.query.targets), {}
+
+    return Learner(init, adapt, loss, predict)
+
+
+def _unit(vectors: jax.Array) -> jax.Array:
+    return vectors * jax.lax.rsqrt(jnp.square(vectors).sum(-1, keepdims=True) + 1e-12)

@@ -1,0 +1,102 @@
+"""Reptile: move the initialization towards the weights that training on a task ends at."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tsa_jax.errors import UserError
+from tsa_jax.models import modes
+from tsa_jax.models.model import as_model
+from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
+
+
+def reptile(
+    model: Any,
+    loss_fn: LossFn,
+    *,
+    inner_lr: float = 1e-3,
+    inner_steps: int = 8,
+    test_steps: int | jax.Array | None = 50,
+    inner_batch: int | None = 10,
+    test_batch: int | None = 15,
+    inner_optimizer: str = "adam",
+    inner_clip: float | None = None,
+    bn_mode: str = "support",
+) -> Learner:
+    """Reptile (Nichol et al. 2018).
+
+    `loss` trains from θ to φ on the support and queries pooled, and returns ½‖θ − φ‖² with φ
+    held constant, so outer SGD at rate ε gives θ + ε(φ − θ). That distance says little about
+    progress: the metric `task_loss` is the loss of the last minibatch, before its step.
+
+    Args:
+        model: A Flax module, or anything else that `as_model` takes.
+        loss_fn: `(outputs, targets) -> scalar`.
+        inner_lr: The inner optimizer's rate.
+        inner_steps: Minibatch steps in `loss`.
+        test_steps: Minibatch steps in `adapt`; `None` for `inner_steps`.
+        inner_batch: Examples in a minibatch in `loss`; `None` for all.
+        test_batch: The same in `adapt`.
+        inner_optimizer: `adam` (without momentum, started afresh on each task) or `sgd`.
+        inner_clip: Clip each element of the inner gradients to this size.
+        bn_mode: `transductive`, `support_plus_one` or `support`.
+    """
+    modes.check_mode(bn_mode)
+    if inner_optimizer not in ("adam", "sgd"):
+        raise UserError(f"inner_optimizer must be adam or sgd, not {inner_optimizer!r}.")
+    network = as_model(model)
+    optimizer = optax.adam(inner_lr, b1=0.0) if inner_optimizer == "adam" else optax.sgd(inner_lr)
+    if inner_clip is not None:
+        optimizer = optax.chain(optax.clip(inner_clip), optimizer)
+
+    def init(key: jax.Array, support: Batch) -> PyTree:
+        return {"weights": network.init(key, support.inputs)}
+
+    def batch_loss(weights: PyTree, batch: Batch) -> jax.Array:
+        return loss_fn(network.apply(weights, batch.inputs)[0], batch.targets)
+
+    def fit(
+        weights: PyTree, key: jax.Array, examples: Batch, steps: int | jax.Array, size: int | None
+    ) -> tuple[PyTree, jax.Array]:
+        def step(index: jax.Array, carry: PyTree) -> PyTree:
+            weights, state, _ = carry
+            batch = minibatch(key, examples, index, size)
+            value, grads = jax.value_and_grad(batch_loss)(weights, batch)
+            updates, state = optimizer.update(grads, state)
+            return optax.apply_updates(weights, updates), state, value.astype(jnp.float32)
+
+        start = (weights, optimizer.init(weights), jnp.float32(0))
+        weights, _, last_loss = jax.lax.fori_loop(0, steps, step, start)
+        return weights, last_loss
+
+    def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:
+        steps = inner_steps if test_steps is None else test_steps
+        weights, _ = fit(params["weights"], key, support, steps, test_batch)
+        context = modes.remember(network, weights, support.inputs, bn_mode)
+        return Adapted({"weights": weights}, context)
+
+    def predict(adapted: Adapted, inputs: jax.Array) -> jax.Array:
+        return modes.answer(network, adapted.params["weights"], adapted.context, inputs, bn_mode)
+
+    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
+        start = params["weights"]
+        pooled = jax.tree.map(lambda *parts: jnp.concatenate(parts), task.support, task.query)
+        end, task_loss = fit(jax.lax.stop_gradient(start), key, pooled, inner_steps, inner_batch)
+        move = optax.tree.sub(start, end)
+        return optax.tree.vdot(move, move) / 2, {"task_loss": task_loss}
+
+    return Learner(init, adapt, loss, predict)
+
+
+def minibatch(key: jax.Array, examples: Batch, index: int | jax.Array, size: int | None) -> Batch:
+    """Slice number `index` of an endless run of shuffles; all the examples if `size` allows."""
+    count = len(examples.inputs)
+    if not size or size >= count:
+        return examples
+    epoch, offset = jnp.divmod(index * size, count)
+    shuffles = jax.vmap(lambda i: jax.random.permutation(jax.random.fold_in(key, i), count))
+    order = shuffles(epoch + jnp.arange(2)).ravel()
+    rows = jax.lax.dynamic_slice_in_dim(order, offset, size)
+    return jax.tree.map(lambda x: jnp.asarray(x)[rows], examples)

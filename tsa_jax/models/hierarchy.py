@@ -1,0 +1,97 @@
+"""HSML's networks: embed a support set, cluster it softly, and gate every weight."""
+
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsa_jax.errors import UserError
+from tsa_jax.models.recurrent import RecurrentAutoencoder
+from tsa_jax.models.strided import Conv, max_pool
+from tsa_jax.types import Batch
+
+
+class TaskGate(nn.Module):
+    """`(support, size) -> (size values in (0, 1), the reconstruction error)`; see `hsml`."""
+
+    width: int
+    clusters: Sequence[int]
+    spread: float
+    aggregator: str
+
+    @nn.compact
+    def __call__(self, support: Batch, size: int) -> tuple[jax.Array, jax.Array]:
+        autoencoders = {"recurrent": RecurrentAutoencoder, "mean": _MeanAutoencoder}
+        if self.aggregator not in autoencoders:
+            raise UserError(f"aggregator must be recurrent or mean, not {self.aggregator!r}.")
+        examples = _ExampleEmbedding(name="examples")(support)
+        code, rebuilt = autoencoders[self.aggregator](self.width, name="autoencoder")(examples)
+        root, _ = SoftHierarchy(self.clusters, self.spread, name="hierarchy")(code)
+        opening = nn.Dense(size, kernel_init=nn.initializers.glorot_uniform(), name="opening")
+        gate = nn.sigmoid(opening(jnp.concatenate([code, root])))
+        return gate, jnp.mean(jnp.square(rebuilt - examples))
+
+
+class SoftHierarchy(nn.Module):
+    """Passes a vector up through levels of soft clusters to a single root.
+
+    Returns the root's vector, and each level's assignments as `[nodes below, clusters]`.
+    """
+
+    clusters: Sequence[int] = (4, 2)
+    spread: float = 10.0
+
+    @nn.compact
+    def __call__(self, code: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+        nodes, assignments = code[None], []
+        for level, count in enumerate([*self.clusters, 1]):
+            if level == 0:
+                shape = (count, len(code))
+                centres = self.param("centres", nn.initializers.glorot_uniform(), shape)
+                scores = -jnp.square(code - centres).sum(-1)[None] / (2 * self.spread)
+            elif count > 1:
+                scores = nn.Dense(count, name=f"assign{level}")(nodes)
+            else:
+                scores = jnp.zeros((len(nodes), 1), code.dtype)
+            assignments.append(nn.softmax(scores))
+            views = jnp.tanh(nn.DenseGeneral((count, len(code)), name=f"update{level}")(nodes))
+            nodes = (assignments[-1][..., None] * views).sum(0)
+        return nodes[0], assignments
+
+
+class _ExampleEmbedding(nn.Module):
+    """An image's features beside its label; for other inputs, a linear map of input and target."""
+
+    @nn.compact
+    def __call__(self, support: Batch) -> jax.Array:
+        x, count = support.inputs, len(support.inputs)
+        targets = support.targets.reshape(count, -1)
+        if x.ndim != 4:
+            return nn.Dense(20)(jnp.concatenate([x.reshape(count, -1), targets], -1))
+        x = _local_response_norm(nn.relu(max_pool(Conv(32, size=5)(x), size=3, stride=2)))
+        x = max_pool(_local_response_norm(nn.relu(Conv(32, size=5)(x))), size=3, stride=2)
+        x = x.reshape(count, -1)
+        for width in (384, 64):
+            x = nn.relu(nn.Dense(width)(x))
+        return jnp.concatenate([x, targets], -1)
+
+
+class _MeanAutoencoder(nn.Module):
+    """Encodes and rebuilds each example alone; the task's code is the mean of theirs."""
+
+    width: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        middle = (x.shape[-1] + self.width) // 2
+        codes = nn.relu(nn.Dense(self.width)(nn.relu(nn.Dense(middle)(x))))
+        return codes.mean(0), nn.Dense(x.shape[-1])(nn.relu(nn.Dense(middle)(codes)))
+
+
+def _local_response_norm(x: jax.Array) -> jax.Array:
+    channels = np.arange(x.shape[-1])
+    neighbours = (abs(channels[:, None] - channels) <= 4).astype(x.dtype)
+    scale = jax.lax.rsqrt(1 + 0.001 / 9 * jnp.square(x) @ neighbours)
+    return x * scale * jnp.sqrt(scale)  # The power −3/4, without a slow `pow`.

@@ -1,0 +1,91 @@
+"""MMAML's networks: task networks with FiLM layers, and the encoders that drive them.
+
+A modulation is a list with one array a layer, `[2, width]`: γ and β in (1 + γ)x + β.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from tsa_jax.models.layers import BatchNorm
+from tsa_jax.models.recurrent import BidirectionalLSTM
+from tsa_jax.models.strided import Conv
+from tsa_jax.types import Batch
+
+Modulation = list[jax.Array]
+
+
+class ModulatedConvNet(nn.Module):
+    """Blocks of stride-2 convolution, batch norm, FiLM and ReLU; a spatial mean; a linear head."""
+
+    outputs: int
+    widths: Sequence[int] = (32, 64, 128, 256)
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, pair: tuple[jax.Array, Modulation]) -> jax.Array:
+        x, modulation = pair
+        for i, (width, (gamma, beta)) in enumerate(zip(self.widths, modulation, strict=True)):
+            x = Conv(width, stride=2, dtype=self.dtype, name=f"conv{i}")(x)
+            x = nn.relu((1 + gamma) * BatchNorm(offset=False, name=f"norm{i}")(x) + beta)
+        return nn.Dense(self.outputs, name="head")(x.mean((1, 2)))
+
+
+class ModulatedMLP(nn.Module):
+    """A ReLU network on flattened inputs, with FiLM before each ReLU."""
+
+    outputs: int
+    widths: Sequence[int] = (100, 100, 100)
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, pair: tuple[jax.Array, Modulation]) -> jax.Array:
+        x, modulation = pair
+        x = x.reshape(len(x), -1)
+        for i, (width, (gamma, beta)) in enumerate(zip(self.widths, modulation, strict=True)):
+            x = nn.relu((1 + gamma) * nn.Dense(width, dtype=self.dtype, name=f"layer{i}")(x) + beta)
+        return nn.Dense(self.outputs, name="head")(x)
+
+
+class ImageEncoder(nn.Module):
+    """Modulates a `ModulatedConvNet` of the same `widths` from the support's images alone."""
+
+    widths: Sequence[int] = (32, 64, 128, 256)
+    code_size: int = 128
+    dtype: Any = None
+
+    @nn.compact
+    def __call__(self, support: Batch) -> Modulation:
+        x = support.inputs
+        for i, width in enumerate(self.widths):
+            x = Conv(width, stride=2, dtype=self.dtype, name=f"conv{i}")(x)
+            x = nn.relu(BatchNorm(scale=True, name=f"norm{i}")(x))
+        codes = nn.relu(nn.Dense(self.code_size, name="code")(x.mean((1, 2))))
+        return _modulation(codes.mean(0), self.widths)
+
+
+class SequenceEncoder(nn.Module):
+    """Modulates a `ModulatedMLP` of the same `widths`; LSTMs read the (input, target) pairs."""
+
+    widths: Sequence[int] = (100, 100, 100)
+    units: int = 40
+    layers: int = 2
+
+    @nn.compact
+    def __call__(self, support: Batch) -> Modulation:
+        x = jnp.concatenate([part.reshape(len(part), -1) for part in support], -1)
+        for i in range(self.layers):
+            forward, backward = BidirectionalLSTM(self.units, name=f"lstm{i}")(x)
+            x = jnp.concatenate([forward, backward], -1)
+        return _modulation(jnp.concatenate([forward[-1], backward[0]]), self.widths)
+
+
+def _modulation(code: jax.Array, widths: Sequence[int]) -> Modulation:
+    small = nn.initializers.normal(0.01)  # So that training starts close to plain MAML.
+    return [
+        nn.Dense(2 * width, kernel_init=small, name=f"film{i}")(code).reshape(2, width)
+        for i, width in enumerate(widths)
+    ]
