@@ -1,0 +1,75 @@
+"""Every learner, built on tiny networks. Add an entry, and the contract suite runs on it."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+
+from tsa_jax.learners.hsml import hsml
+from tsa_jax.learners.imaml import imaml
+from tsa_jax.learners.maml import anil, fomaml, maml, meta_sgd
+from tsa_jax.learners.matching_net import matching_net
+from tsa_jax.learners.meta_lstm import meta_lstm
+from tsa_jax.learners.mmaml import mmaml
+from tsa_jax.learners.protonet import protonet
+from tsa_jax.learners.reptile import reptile
+from tsa_jax.losses import cross_entropy
+from tsa_jax.models import MLP, BatchNorm, ConvNet
+from tsa_jax.models.modulated import ImageEncoder, ModulatedConvNet
+
+WAYS = 3
+WIDTH = 16
+
+
+class Networks(NamedTuple):
+    """A classifier, the same without its head, and MMAML's pair. All have batch norm."""
+
+    model: Any
+    body: Any
+    modulated: Any
+    encoder: Any
+
+
+class VectorNet(nn.Module):
+    outputs: int | None = None
+
+    @nn.compact
+    def __call__(self, x):
+        x, (gamma, beta) = x if isinstance(x, tuple) else (x, (0, 0))
+        x = nn.relu((1 + gamma) * BatchNorm()(nn.Dense(WIDTH, use_bias=False)(x)) + beta)
+        return x if self.outputs is None else nn.Dense(self.outputs)(x)
+
+
+class VectorEncoder(nn.Module):
+    @nn.compact
+    def __call__(self, support):
+        return 0.1 * nn.Dense(2 * WIDTH)(support.inputs.mean(0)).reshape(2, WIDTH)
+
+
+VECTORS = Networks(VectorNet(WAYS), VectorNet(), VectorNet(WAYS), VectorEncoder())
+IMAGES = Networks(
+    ConvNet(WAYS, filters=2, depth=1),
+    ConvNet(filters=2, depth=1),
+    ModulatedConvNet(WAYS, widths=(2,)),
+    ImageEncoder(widths=(2,), code_size=4),
+)
+
+_INNER = {"inner_lr": 0.5, "inner_steps": 3}
+_REPTILE = {"inner_lr": 0.1, "inner_steps": 16, "test_steps": 8, "inner_batch": 6, "test_batch": 6}
+
+# name -> (networks, **options) -> Learner. The options are `bn_mode`, and `test_steps` except
+# for the learners in WITHOUT_INNER_LOOP.
+LEARNERS = {
+    "maml": lambda n, **o: maml(n.model, cross_entropy, **_INNER, **o),
+    "fomaml": lambda n, **o: fomaml(n.model, cross_entropy, **_INNER, **o),
+    "anil": lambda n, **o: anil(n.body, MLP((), WAYS), cross_entropy, **_INNER, **o),
+    "meta_sgd": lambda n, **o: meta_sgd(n.model, cross_entropy, inner_lr=0.5, **o),
+    "reptile": lambda n, **o: reptile(n.model, cross_entropy, **_REPTILE | o),
+    "imaml": lambda n, **o: imaml(n.model, cross_entropy, **_INNER, **o),
+    "meta_lstm": lambda n, **o: meta_lstm(n.model, cross_entropy, units=2, **_INNER, **o),
+    "hsml": lambda n, **o: hsml(n.model, cross_entropy, width=4, **_INNER, **o),
+    "mmaml": lambda n, **o: mmaml(n.modulated, n.encoder, cross_entropy, **_INNER, **o),
+    "matching_net": lambda n, **o: matching_net(n.body, **o),
+    "matching_net_fce": lambda n, **o: matching_net(n.body, full_context=True, **o),
+    "protonet": lambda n, **o: protonet(n.body, **o),
+}
+WITHOUT_INNER_LOOP = {"matching_net", "matching_net_fce", "protonet"}

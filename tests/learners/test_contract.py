@@ -1,0 +1,161 @@
+"""What the trainer and the evaluator rely on, checked on every learner in the registry."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from tests.learners.helpers import (
+    QUICK_COMPILE,
+    assert_close,
+    blobs,
+    flat,
+    in_batches,
+    jit,
+    key,
+    mean_score,
+    meta_train,
+    pick,
+)
+from tests.learners.registry import IMAGES, LEARNERS, VECTORS, WITHOUT_INNER_LOOP
+from tsa_jax.errors import UserError
+from tsa_jax.losses import accuracy
+from tsa_jax.types import Batch, Task
+
+TASK = pick(blobs(1, seed=0), 0)
+every_learner = pytest.mark.parametrize("name", LEARNERS)
+
+
+def build(name, networks=VECTORS, **options):
+    return LEARNERS[name](networks, **options)
+
+
+@functools.cache
+def start(name):
+    return jax.device_get(jit(build(name).init)(key(), TASK.support))
+
+
+@functools.cache
+def one_task(name):
+    """`(params, task) -> (loss, metrics, meta-gradient, predictions)`, plain and compiled."""
+    learner = build(name)
+
+    def run(params, task):
+        rng = jax.random.key(0)
+        (loss, metrics), grads = jax.value_and_grad(learner.loss, has_aux=True)(params, rng, task)
+        outputs = learner.predict(learner.adapt(params, rng, task.support), task.query.inputs)
+        return loss, metrics, grads, outputs
+
+    return run, jit(run)
+
+
+@every_learner
+def test_shapes_under_jit(name):
+    loss, metrics, grads, outputs = one_task(name)[1](start(name), TASK)
+    assert all(np.shape(value) == () for value in [loss, *metrics.values()])
+    assert outputs.shape == TASK.query.targets.shape
+    assert np.isfinite(flat([loss, metrics, grads, outputs])).all()
+    assert np.abs(flat(grads)).max() > 1e-3
+
+
+@every_learner
+def test_vmap_inside_pmap_equals_one_task_at_a_time(name):
+    run, compiled = one_task(name)
+    tasks = blobs(4, seed=1)
+    mapped = jax.pmap(jax.vmap(run, (None, 0)), in_axes=(None, 0))
+    arguments = (start(name), in_batches(tasks, 2))
+    results = jax.device_get(mapped.lower(*arguments).compile(QUICK_COMPILE)(*arguments))
+    for index in range(4):
+        alone = compiled(start(name), pick(tasks, index))
+        assert_close(pick(results, divmod(index, 2)), alone, 1e-3)
+
+
+@every_learner
+def test_checkpoint_round_trip(name, tmp_path):
+    import orbax.checkpoint as ocp
+
+    shapes = jax.eval_shape(build(name).init, key(1), TASK.support)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "params", start(name))
+        checkpointer.wait_until_finished()
+        blank = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        restored = checkpointer.restore(tmp_path / "params", blank)
+    compiled = one_task(name)[1]
+    assert_close(compiled(restored, TASK), compiled(start(name), TASK), 0)
+
+
+@every_learner
+def test_learns_to_ignore_noisy_inputs(name):
+    learner, steps = build(name), 600
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
+    if name.endswith("reptile"):
+        steps, optimizer = 2000, optax.sgd(optax.linear_schedule(1.0, 0.0, 2000))
+    train = jit(lambda params, tasks: meta_train(learner, params, tasks, optimizer))
+    score = jit(lambda params, tasks: mean_score(learner, params, tasks, accuracy))
+    trained = train(start(name), in_batches(blobs(2 * steps, seed=2), 2))
+    before, after = (score(params, blobs(100, seed=3)) for params in (start(name), trained))
+    print(name, before, after)
+    assert before < 0.6 and after > 0.8
+
+
+@every_learner
+@pytest.mark.parametrize("mode", ["support", "support_plus_one", "transductive"])
+def test_only_transductive_queries_affect_each_other(name, mode):
+    learner = build(name, bn_mode=mode)
+
+    @jit
+    def predict(params, inputs):
+        return learner.predict(learner.adapt(params, key(), TASK.support), inputs)
+
+    changed = TASK.query.inputs.copy()
+    changed[1:] = 3 * changed[1:] + 1
+    first, second = (predict(start(name), x)[0] for x in (TASK.query.inputs, changed))
+    assert (np.abs(first - second).max() > 1e-5) == (mode == "transductive")
+
+
+@every_learner
+def test_parameters_do_not_depend_on_mode_shots_or_steps(name):
+    options = {} if name in WITHOUT_INNER_LOOP else {"test_steps": 1}
+    other = build(name, bn_mode="support_plus_one", **options)
+    shapes = jax.eval_shape(other.init, key(), pick(TASK.support, slice(3)))
+    assert jax.tree.map(np.shape, shapes) == jax.tree.map(np.shape, start(name))
+
+
+@pytest.mark.parametrize("name", [name for name in LEARNERS if name not in WITHOUT_INNER_LOOP])
+def test_test_steps_may_be_traced(name):
+    def fit(params, steps):
+        learner = build(name, test_steps=steps)
+        adapted = learner.adapt(params, key(), TASK.support)
+        assert jax.tree.structure(adapted.params) == jax.tree.structure(params)
+        return learner.predict(adapted, TASK.support.inputs)
+
+    traced = jit(fit)
+    assert_close(traced(start(name), 3), jit(lambda params: fit(params, 3))(start(name)))
+    none, some = (
+        optax.softmax_cross_entropy(traced(start(name), steps), TASK.support.targets).mean()
+        for steps in (0, 3)
+    )
+    assert some < none
+
+
+@every_learner
+def test_finite_on_constant_images(name):
+    learner = build(name, IMAGES)
+
+    @jit
+    def run(task):
+        params = learner.init(key(), task.support)
+        outputs = learner.predict(learner.adapt(params, key(), task.support), task.query.inputs)
+        return outputs, jax.value_and_grad(learner.loss, has_aux=True)(params, key(), task)
+
+    for value in (0.0, 1.0):
+        batch = Batch(np.full((3, 4, 4, 3), value, np.float32), np.eye(3, dtype=np.float32))
+        assert np.isfinite(flat(run(Task(batch, batch)))).all()
+
+
+@every_learner
+def test_unknown_mode_is_refused(name):
+    with pytest.raises(UserError, match="bn_mode"):
+        build(name, bn_mode="running")
