@@ -148,7 +148,7 @@ def _write(
                 "outside_stamp": _stamp(outside),
                 "size": size,
                 "classes": [(c.name, c.split, len(c.rows), c.digest) for c in classes],
-                "notices": contents.notices,
+                "notices": list(contents.notices),
                 "rotations": contents.rotations,
             }
             length = file.write(json.dumps(index).encode())

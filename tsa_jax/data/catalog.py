@@ -11,6 +11,7 @@ from tsa_jax.data.benchmarks import BENCHMARKS, CIFAR_FS_HELD_OUT, MIXTURES, Ben
 from tsa_jax.data.dataset import ImageDataset, StoredClass, assemble
 from tsa_jax.data.images import check_image_size
 from tsa_jax.data.messages import notice, some
+from tsa_jax.data.readers import tfds
 from tsa_jax.data.regression import SUITES
 from tsa_jax.data.splits import SPLITS
 from tsa_jax.errors import UserError
@@ -53,10 +54,14 @@ def load_dataset(
             _load_benchmark(part, sources, size, min_classes)
             for part, sources in zip(parts, found, strict=True)
         )
-    path = _find_path(spec, folder)
-    name = archives.stem(path.name) if path.is_dir() else _stem(path.name)
-    read = functools.partial(layouts.read, [path])
-    return (_load(name, [path], read, size, min_classes),)
+    if isinstance(spec, str) and spec.startswith(tfds.PREFIX):
+        name = spec.removeprefix(tfds.PREFIX)
+        path = tfds.locate(name, folder, download).absolute()
+        name = name.partition(":")[0].replace("/", "_")
+    else:
+        path = _find_path(spec, folder)
+        name = path.name if path.is_dir() else _stem(path.name)
+    return (_load(name, [path], size, min_classes),)
 
 
 def natural_size(spec: PathLike) -> int:
@@ -67,7 +72,9 @@ def natural_size(spec: PathLike) -> int:
 
 def locate(spec: PathLike, data_dir: PathLike = "data") -> str:
     """`spec` with a path made absolute, to mean the same from any folder. Names are unchanged."""
-    if isinstance(spec, str) and (_standard_name(spec) or spec in SUITES or spec[:5] == "tfds:"):
+    if isinstance(spec, str) and (
+        _standard_name(spec) or spec in SUITES or spec.startswith(tfds.PREFIX)
+    ):
         return spec
     path = pathlib.Path(spec).expanduser()
     if os.fspath(spec) and os.path.exists(path):
@@ -158,8 +165,7 @@ def _load_benchmark(
     name: str, sources: list[pathlib.Path], size: int, min_classes: int | None
 ) -> ImageDataset:
     benchmark = BENCHMARKS[name]
-    read = functools.partial(layouts.read, sources)
-    dataset = _load(name, sources, read, size, min_classes, benchmark)
+    dataset = _load(name, sources, size, min_classes, benchmark)
     counts = tuple(len(dataset.classes(split)) for split in SPLITS)
     if counts != benchmark.classes:
         notice(
@@ -172,15 +178,14 @@ def _load_benchmark(
 def _load(
     name: str,
     sources: list[pathlib.Path],
-    read: cache.Reader,
     size: int,
     min_classes: int | None,
     benchmark: Benchmark | None = None,
 ) -> ImageDataset:
-    decoded = cache.cached(name, sources, size, read)
+    decoded = cache.cached(name, sources, size, functools.partial(layouts.read, sources))
     for message in decoded.notices:
         notice(message)
-    classes = _pin_cifar_fs(name, decoded.classes)
+    classes = _pin_cifar_fs(decoded.classes, required=benchmark is BENCHMARKS["cifar_fs"])
     if benchmark and not any(stored.split for stored in classes):
         notice(
             f"{sources[0]} gives no class split, so the one made for it is not the standard one."
@@ -195,12 +200,12 @@ def _load(
     )
 
 
-def _pin_cifar_fs(name: str, classes: list[StoredClass]) -> list[StoredClass]:
+def _pin_cifar_fs(classes: list[StoredClass], required: bool) -> list[StoredClass]:
     """Gives CIFAR-100's classes the CIFAR-FS split, unless a user's own copy has another."""
     given = any(stored.split for stored in classes)
     if CIFAR_FS_HELD_OUT.keys() - {stored.name for stored in classes}:
         return classes
-    if given and name != "cifar_fs":
+    if given and not required:
         return classes
     pinned = [c._replace(split=CIFAR_FS_HELD_OUT.get(c.name, "train")) for c in classes]
     moved = [old.name for old, new in zip(classes, pinned, strict=True) if old.split != new.split]

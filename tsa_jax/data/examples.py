@@ -34,13 +34,13 @@ class Contents(NamedTuple):
     Attributes:
         examples: In a fixed order within each class, produced lazily where they are large.
         total: How many there are, if that is known beforehand.
-        notices: What the user should know, such as files that were left out.
+        notices: What the user should know, such as files left out. Read after `examples`.
         rotations: Whether each right-angle turn of a class is a class too.
     """
 
     examples: Iterable[Example]
     total: int | None = None
-    notices: tuple[str, ...] = ()
+    notices: Iterable[str] = ()
     rotations: bool = False
 
 

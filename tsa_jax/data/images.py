@@ -30,9 +30,13 @@ _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM
 _OPENING = threading.Lock()
 
 
+def has_image_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _SUFFIXES
+
+
 def is_image(file: trees.File) -> bool:
     """Judges by the extension, or by the first bytes where that says nothing."""
-    if file.suffix in _SUFFIXES:
+    if has_image_name(file.name):
         return True
     head = file.head()
     return head.startswith(_SIGNATURES) or (head[:4], head[8:12]) == (b"RIFF", b"WEBP")

@@ -1,7 +1,6 @@
 """Folders and archives as one kind of thing: a read-only tree of files."""
 
 import contextlib
-import functools
 import os
 import pathlib
 from collections.abc import Callable, Iterator
@@ -142,7 +141,7 @@ def disk_file(path: str | os.PathLike[str]) -> File:
     """A file on disk. One that is missing is reported when it is read."""
     path = os.fspath(path)
     size = os.path.getsize(path) if os.path.exists(path) else 0
-    return File(path, size, functools.partial(open, path, "rb"), on_disk=True)
+    return File(path, size, lambda: open(path, "rb"), on_disk=True)
 
 
 def folder_tree(folder: pathlib.Path) -> Tree:
