@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.errors import UserError
-from tsa_jax.models import convolution, pooling
+from tsa_jax.models import convolution, pooling, squares
 
 MOMENTS = "moments"
 OFFSET = "norm_offset"  # MAML leaves parameters of this name out of its inner loop.
@@ -75,7 +75,7 @@ class ConvBlock(nn.Module):
         # functions only, so the sign of a negative scale moves into the kernel.
         sign = jnp.where(scale < 0, -1, 1) if self.scale else 1
         y = convolution.convolve_on_cpu(x.astype(dtype), (sign * kernel).astype(dtype))
-        mean, var = _moments(self, y, sign)
+        mean, var = _moments(self, y, sign, on_cpu=True)
         y = pooling.max_pool_on_cpu(y) if pool else y
         return nn.relu(_normalize(y, mean, var, sign * scale, offset))
 
@@ -93,25 +93,27 @@ def _affine(layer: nn.Module, channels: int, scale: bool, offset: bool) -> tuple
     )
 
 
-def _moments(layer: nn.Module, x: jax.Array, sign: Any = 1) -> tuple[jax.Array, jax.Array]:
+def _moments(
+    layer: nn.Module, x: jax.Array, sign: Any = 1, on_cpu: bool = False
+) -> tuple[jax.Array, jax.Array]:
     """The mean and variance to normalize `x` by. The collection holds those of `sign * x`."""
     if layer.has_variable(MOMENTS, "mean") and not layer.is_mutable_collection(MOMENTS):
         return sign * layer.get_variable(MOMENTS, "mean"), layer.get_variable(MOMENTS, "var")
-    mean, var = _mean_and_variance(x)
+    mean, var = _mean_and_variance(x, on_cpu)
     if layer.is_mutable_collection(MOMENTS):
         layer.put_variable(MOMENTS, "mean", sign * mean)
         layer.put_variable(MOMENTS, "var", var)
     return mean, var
 
 
-def _mean_and_variance(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _mean_and_variance(x: jax.Array, on_cpu: bool) -> tuple[jax.Array, jax.Array]:
     x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    axes = tuple(range(x.ndim - 1))
-    mean = x.mean(axes)
+    mean = x.mean(tuple(range(x.ndim - 1)))
     # The variance about any fixed centre c is mean((x - c)²) - (mean - c)². At c = mean the last
     # term is exactly zero, so nothing cancels, and the derivative needs no sum over the map.
     centre = jax.lax.stop_gradient(mean)
-    return mean, jnp.square(x - centre).mean(axes) - jnp.square(mean - centre)
+    total = (squares.sum_of_squares_on_cpu if on_cpu else squares.sum_of_squares)(x - centre)
+    return mean, total / (x.size // x.shape[-1]) - jnp.square(mean - centre)
 
 
 def _normalize(x: jax.Array, mean: jax.Array, var: jax.Array, scale: Any, offset: Any) -> jax.Array:
