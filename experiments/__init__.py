@@ -1,0 +1,1 @@
+"""Benchmarks, and the commands behind the tables and figures."""
