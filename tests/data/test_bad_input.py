@@ -35,6 +35,7 @@ FOLDERS = {
     r"a_train.pkl is cut off": {"a_train.pkl": ARRAYS[:3000]},
     r"a_train.pkl is a web page": {"a_train.pkl": PAGE},
     r"holds the keys x, y, where data and labels": {"train.pkl": pickle.dumps({"x": 1, "y": 2})},
+    r"other kinds of values": {"val.pkl": python2({"image_data": [], "class_dict": [1]})},
     r"2 images for 1 labels": {"train.pkl": python2({"data": PIXELS["ant"], "labels": [0]})},
     r"more than one split: 005": {
         "train.pkl": ARRAYS,

@@ -51,14 +51,14 @@ def test_every_mode_and_format_keeps_its_colour(image, format, options, expected
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
-@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, 1), (8, 3)])
-def test_exif_rotation_is_applied(format, orientation, turns):
-    upright = np.zeros((64, 32), np.uint8)
-    upright[:32, :16] = 255
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    pixels = decode_image(encode(np.rot90(upright, turns), format, exif=exif), 2)
-    assert (pixels[..., 0] > 128).tolist() == [[True, False], [False, False]]
+def test_exif_rotation_is_applied(format):
+    a = np.kron([[240, 160], [80, 0]], np.ones((32, 16))).astype(np.uint8)
+    stored = [a, a[:, ::-1], a[::-1, ::-1], a[::-1], a.T, a.T[::-1], a.T[::-1, ::-1], a.T[:, ::-1]]
+    for orientation, image in enumerate(stored, 1):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        pixels = decode_image(encode(image, format, exif=exif), 2)
+        np.testing.assert_allclose(pixels[..., 0], [[240, 160], [80, 0]], atol=35)
 
 
 def test_files_arrays_and_pillow_images_agree():

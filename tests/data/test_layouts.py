@@ -130,6 +130,9 @@ NAMED = {
         layout("cifar100/data/{name}/{file}")
         | {f"cifar100/splits/bertinetto/{s}.txt": "\n".join(SPLITS[s]).encode() for s in SPLITS}
     ),
+    "lists_left_behind": lambda: (
+        FOLDERS | {f"{s}.txt": "\n".join(SPLITS[s]).encode() for s in SPLITS}
+    ),
     "ravi": lambda: layout("images/{file}") | tables("filename,label", "{f},{n}"),
     "ravi_moved": lambda: FOLDERS | tables("filename,label", "{f},{n}"),
     "easyfsl": lambda: layout("all/{name}/{file}") | tables("class_name,image_name", "{n},{f}"),

@@ -79,12 +79,19 @@ def test_a_table_may_have_absolute_paths_and_no_header(tmp_path):
         (TABLE + "images/ant_0.png,bee,train", "ant_0.png is listed twice"),
         (TABLE.replace("path,label", "x,y"), "header path,label"),
         ("path,label\n", "no rows"),
+        ("path,split\nimages/ant_0.png,train\nimages/cat_0.png,val", "header path,label"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_tables_are_explained(tmp_path, table, message):
     with pytest.raises(UserError, match=message):
         load_table(tmp_path, table)
+
+
+def test_labels_that_look_like_slips_get_a_notice(tmp_path, caplog):
+    table = TABLE.replace("1.png,ant", "1.png,Ant").replace("1.png,bee", "1.png,bee.")
+    assert load_table(tmp_path, table).classes("train") == ("Ant", "ant", "bee", "bee.", "zèbre")
+    assert "separate classes: Ant, ant, bee, bee." in caplog.text
 
 
 def load_lists(root, change):
@@ -110,6 +117,7 @@ def test_split_lists_read_the_same(tmp_path, change):
     [
         ("dog", "dgo", r"Line 2 of .*val.txt, 'dgo', is not a class folder"),
         ("cat", "cta", "'cta', is not a class folder, and no list names cat"),
+        ("cat\ndog", "", "val.txt is empty"),
         ("dog", "dog\nfox", r"fox \(test, val\)"),
     ],
 )

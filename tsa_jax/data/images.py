@@ -21,12 +21,21 @@ MAX_FILE_BYTES = 2**30
 MAX_IMAGE_SIZE = 1024
 
 # Not all that Pillow knows: some of its other plug-ins start external programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "ICO", "TGA")
-_READABLE = "png jpg jpeg jpe jfif mpo bmp gif tif tiff webp ppm pgm pbm pnm avif jp2 ico tga"
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000", "TGA")
+_READABLE = "png jpg jpeg jpe jfif mpo bmp gif tif tiff webp ppm pgm pbm pnm avif jp2 tga"
 # Pictures that cannot be decoded. They count as images, to be reported rather than passed over.
-_UNREADABLE = "heic heif jxl svg psd dng cr2 cr3 nef arw orf raf rw2 dcm exr"
+_UNREADABLE = "heic heif jxl ico svg psd dng cr2 cr3 nef arw orf raf rw2 dcm exr"
 _SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_READABLE} {_UNREADABLE}".split())
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
+_UPRIGHT = {  # By EXIF orientation.
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 _OPENING = threading.Lock()
 
 
@@ -136,12 +145,13 @@ def _open(data: bytes) -> "Image.Image":
 
 
 def _square(image: "Image.Image", size: int, name: str) -> np.ndarray:
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     sixteen_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image.load()
-    if image.getexif().get(0x0112, 1) != 1:
-        image = ImageOps.exif_transpose(image)
+    # Not `ImageOps.exif_transpose`, which also rewrites the other tags and fails on odd ones.
+    if upright := _UPRIGHT.get(image.getexif().get(0x0112, 1)):
+        image = image.transpose(Image.Transpose[upright])
     if sixteen_bits or image.mode in ("I", "F"):
         array = np.asarray(image)
         if sixteen_bits or (image.mode == "I" and array.min() >= 0 and 255 < array.max() < 2**16):

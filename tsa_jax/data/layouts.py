@@ -33,9 +33,11 @@ def read(sources: Sequence[pathlib.Path], stack: contextlib.ExitStack) -> Conten
         images = folders.images_in(tree)
         if len(images) <= _STRAY_IMAGES and (contents := packed.read(tree)):
             return contents
-    if contents := (
-        omniglot.read(tree, images) or split_lists.read(tree, images) or _tables(tree, images)
-    ):
+    if contents := omniglot.read(tree, images):
+        return contents
+    if class_folders.split_folders(images):  # Lists and CSVs beside these are what made them.
+        return class_folders.read(tree, images)
+    if contents := split_lists.read(tree, images) or _tables(tree, images):
         return contents
     contents = class_folders.read(tree, images)
     return contents._replace(notices=(*contents.notices, *csv_labels.unused(tree, set())))
@@ -63,8 +65,6 @@ def _open(sources: Sequence[pathlib.Path], stack: contextlib.ExitStack) -> Tree:
 
 def _tables(tree: Tree, images: Images) -> Contents | None:
     """Uses CSVs where they give the splits, or where the folders do not give the classes."""
-    if class_folders.split_folders(images):
-        return None
     alone = [file.name for file in tree.files.values()] == [tree.name]
     tables = list(tree.files) if alone else csv_labels.find(tree)
     by_split = [parts for parts in tables if csv_labels.split_of(parts)]

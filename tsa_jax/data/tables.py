@@ -54,7 +54,8 @@ def parse(text: str, name: str) -> list[Row] | None:
             paths = [j for j, cell in enumerate(cells) if has_image_name(cell)]
             if len(cells) == 2 and len(paths) == 1:
                 columns = _Columns(paths[0], 1 - paths[0])
-                return _rows(_lines(text, delimiter, name)[i:], columns, cells, name)
+                rows = _rows(_lines(text, delimiter, name)[i:], columns, cells, name)
+                return None if all(split_named(row.label) for row in rows) else rows
             if paths:
                 break
     return None

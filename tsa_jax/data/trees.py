@@ -1,6 +1,7 @@
 """Folders and archives as one kind of thing: a read-only tree of files."""
 
 import contextlib
+import errno
 import os
 import pathlib
 from collections.abc import Callable, Iterator
@@ -41,6 +42,8 @@ class File(NamedTuple):
         except (UserError, MemoryError):
             raise
         except Exception as error:  # Each decompressor and parser has error types of its own.
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # Not this file's fault: the cache is full.
             raise UserError(
                 f"Cannot read {self.name}: {reason(error)}. Fetch or copy it again, or remove it."
             ) from error

@@ -71,10 +71,10 @@ def read(tree: Tree, images: Images, candidates: list[Parts]) -> Contents | None
     notices = [*folders.left_out(tree, images, ordered), *unused(tree, set(found))]
     if repeated:
         notices.append(f"Images that are listed twice are used once: {some(repeated, 3)}.")
-    labels = {example.label for example in ordered}
-    spellings = collections.Counter(label.casefold() for label in labels)
-    if alike := sorted(label for label in labels if spellings[label.casefold()] > 1):
-        notices.append(f"Labels that differ only in case are separate classes: {some(alike, 6)}.")
+    plain = {example.label: example.label.casefold().rstrip(".") for example in ordered}
+    spellings = collections.Counter(plain.values())
+    if alike := sorted(label for label in plain if spellings[plain[label]] > 1):
+        notices.append(f"These labels look alike, but are separate classes: {some(alike, 6)}.")
     return Contents(ordered, len(ordered), tuple(notices))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from tsa_jax.data import pickles
 from tsa_jax.data.examples import Contents, Example
-from tsa_jax.data.messages import some
+from tsa_jax.data.messages import reason, some
 from tsa_jax.data.splits import UNSPLIT, check_disjoint, split_named
 from tsa_jax.data.trees import File, Parts, Tree, describe
 from tsa_jax.errors import UserError
@@ -33,8 +33,19 @@ class _Part(NamedTuple):
 
 
 def read(tree: Tree) -> Contents | None:
-    if cifar := _read_cifar100(tree):
-        return cifar
+    try:
+        return _read_cifar100(tree) or _read_splits(tree)
+    except UserError:
+        raise
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{tree.name} has the keys of a known release, but other kinds of values "
+            f"({reason(error)}). Check its files, or load them yourself and call "
+            "dataset_from_arrays."
+        ) from error
+
+
+def _read_splits(tree: Tree) -> Contents | None:
     releases: dict[Parts, dict[str, Parts]] = {}
     for parts in sorted(tree.files):
         name = parts[-1].lower()

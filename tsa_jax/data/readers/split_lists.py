@@ -89,6 +89,7 @@ def _match(
             raise UserError(f"{where} is not a class folder. Add the folder or correct the line.")
         else:
             titles.append(where)
-    if titles and not names:
-        raise UserError(f"{titles[0]} is not a class folder. List one class on each line.")
+    if not names:
+        fault = f"{titles[0]} is not a class folder" if titles else f"{file.name} is empty"
+        raise UserError(f"{fault}. List one class on each line, or remove the file.")
     return names, titles
