@@ -96,7 +96,6 @@ def test_learns_to_ignore_noisy_inputs(name):
     score = jit(lambda params, tasks: mean_score(learner, params, tasks, accuracy))
     trained = train(start(name), in_batches(blobs(2 * steps, seed=2), 2))
     before, after = (score(params, blobs(100, seed=3)) for params in (start(name), trained))
-    print(name, before, after)
     assert before < 0.6 and after > 0.8
 
 

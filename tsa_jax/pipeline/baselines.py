@@ -156,7 +156,7 @@ def _reference_regression(method: str) -> dict[str, Any]:
     """Only HSML and MMAML have published settings here. The others' are ours."""
     published = {"inner_lr": 1e-3, "inner_steps": 5, "outer_lr": 1e-3, "steps": 70_000}
     table: dict[str, dict[str, Any]] = {
-        "reptile": dict(_REPTILE_OUTER, inner_lr=0.005, inner_steps=8, test_steps=16),
+        "reptile": dict(_REPTILE_OUTER, inner_lr=0.01, inner_steps=16, test_steps=32),
         "meta_lstm": {
             "inner_lr": 0.003,
             "inner_steps": 8,
@@ -181,7 +181,7 @@ def _reference_regression(method: str) -> dict[str, Any]:
 
 def quick_settings(method: str, *, regression: bool, ways: int, shots: int) -> dict[str, Any]:
     """Overrides of `reference_settings` with which a method learns in a few minutes."""
-    if method not in (*BUILDERS, "anil", "meta_sgd"):
+    if method not in BUILDERS:
         return {}
     outer = {} if method == "reptile" else {"outer_lr": 3e-3, "schedule": "cosine"}
     if regression:
@@ -189,7 +189,8 @@ def quick_settings(method: str, *, regression: bool, ways: int, shots: int) -> d
         rate = {"inner_lr": 0.003} if method in ("hsml", "mmaml") else {}
         return {**common, **rate, "steps": 1500 if method == "meta_lstm" else 5000}
 
-    # `cost` is the seconds a step takes for each support image and each query.
+    # Beside each: roughly the seconds that a support image and a query add to a step, at 32 px
+    # on two cores. They set `steps` for about five minutes.
     table: dict[str, tuple[dict[str, Any], tuple[float, float]]] = {
         "reptile": ({"meta_batch": 1, "inner_lr": 2e-3, "test_steps": 20}, (0.0, 0.002)),
         "matching_net": ({}, (0.001, 0.001)),
@@ -204,8 +205,6 @@ def quick_settings(method: str, *, regression: bool, ways: int, shots: int) -> d
             {"meta_batch": 2, "inner_lr": 0.05, "inner_steps": 5, "test_steps": 5},
             (0.03, 0.002),
         ),
-        "anil": ({"meta_batch": 2}, (0.002, 0.002)),
-        "meta_sgd": ({"meta_batch": 2, "inner_lr": 0.1, "features": "flatten"}, (0.008, 0.002)),
     }
     own, (support_cost, query_cost) = table[method]
     queries = max(15 - shots, 1) if method == "reptile" else 5
