@@ -115,7 +115,7 @@ def distance_to_optimum(
         raise UserError("Distances need a learner that adapts its weights, such as maml(...).")
     squares = jax.tree.map(lambda a, b: jnp.sum(jnp.square(a - b)), adapted.params, params)
     loss = loss_fn(learner.predict(adapted, examples.inputs), examples.targets)
-    return Distance(sum(jax.tree.leaves(squares)), loss)
+    return Distance(jax.tree.reduce(jnp.add, squares), loss)
 
 
 def mean_squared_distance(
@@ -129,5 +129,6 @@ def mean_squared_distance(
     """The mean of `distance_to_optimum` over stacked tasks: the input of `Bounds.excess_risk`."""
     keys = jax.random.split(key, len(tasks.support.targets))
     return map_tasks(
-        lambda pair: distance_to_optimum(learner, loss_fn, params, *pair, route), (keys, tasks)
+        lambda pair: distance_to_optimum(learner, loss_fn, params, pair[0], pair[1], route),
+        (keys, tasks),
     ).squared.mean()

@@ -14,9 +14,10 @@ from tsa_jax.report.markup import Table, escape
 from tsa_jax.report.runs import Run, budget, load_runs, method_name, metric_name, task_name
 from tsa_jax.version import VERSION
 
+_SUFFIXES = (".html", ".htm")
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; margin: 0; }
-main { max-width: 1200px; margin: 0 auto; padding: 2rem 1.25rem; overflow-wrap: break-word; }
+main { max-width: 1320px; margin: 0 auto; padding: 2rem 1.25rem; overflow-wrap: break-word; }
 h1 { font-size: 1.7rem; margin: 0 0 .25rem; }
 h2 { font-size: 1.2rem; margin: 2rem 0 .4rem; padding-top: 1.2rem; border-top: 1px solid #dde2e8; }
 p { margin: .4rem 0 .8rem; max-width: 58rem; }
@@ -36,7 +37,7 @@ pre { background: #f4f6f8; padding: .8rem; overflow-x: auto; user-select: all; f
 pre.flags { white-space: pre-wrap; }
 img { max-width: 100%; }
 .figures { display: grid; gap: 1rem; margin: 1rem 0;
-  grid-template-columns: repeat(auto-fill, minmax(min(100%, 340px), 1fr)); }
+  grid-template-columns: repeat(auto-fill, minmax(min(100%, 290px), 1fr)); }
 .figures img { width: 100%; break-inside: avoid; }
 @media print { nav, details:not([open]) { display: none; } h2 { break-after: avoid; } }
 """
@@ -48,7 +49,7 @@ def write_report(workdirs: Sequence[str], output: str) -> None:
     A results file written by `evaluate` may stand in for a directory.
     """
     path = pathlib.Path(output)
-    if os.path.isdir(path) or (os.path.isfile(path) and path.suffix not in (".html", ".htm")):
+    if os.path.isdir(path) or (os.path.isfile(path) and path.suffix.lower() not in _SUFFIXES):
         raise UserError(f"{output} exists and is not an HTML file. Give --output=FILE.html.")
     runs = load_runs(workdirs)
     # Each run alone first, so that a damaged one is named.

@@ -1,4 +1,4 @@
-"""The figures. A panel draws on one pair of axes; `svg` and `overview` lay panels out."""
+"""The figures. A panel draws on one pair of axes; `svg` and `png` lay panels out."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from tsa_jax.pipeline.config import METHODS
 from tsa_jax.report.runs import Results, Run, method_name, metric_name, metric_scale, printable
 
 Panel = Callable[[Axes], None]
@@ -33,6 +34,7 @@ _PHASES = {
 _STYLE: Any = {
     "axes.axisbelow": True,
     "axes.edgecolor": "#999999",
+    "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -48,12 +50,12 @@ _STYLE: Any = {
     "text.parse_math": True,
     "text.usetex": False,
 }
-_WIDTH, _HEIGHT = 4.2, 3.0  # Of a panel, in inches.
+_WIDTH, _HEIGHT = 4.2, 3.0  # Of a panel in a PNG, in inches.
 _LONGEST_NAME = 32
 _MOST_POINTS = 1500
 
 
-def svg(panel: Panel, width: float = _WIDTH, height: float = _HEIGHT) -> bytes:
+def svg(panel: Panel, width: float = 3.5, height: float = 2.8) -> bytes:
     """One panel as an SVG image."""
     with _styled():
         figure = Figure((width, height), layout="constrained")
@@ -77,14 +79,17 @@ def overview(results: Results, fits: list[dict[str, Any]] | None = None) -> byte
     rows = [fitted[i : i + columns] for i in range(0, len(fitted), columns)]
     per_row = 4 if columns == 3 else columns
     rows += [summary[i : i + per_row] for i in range(0, len(summary), per_row)]
+    return png(rows)
+
+
+def png(rows: Sequence[Sequence[Panel]]) -> bytes:
+    """Rows of panels as a PNG image."""
     with _styled():
-        width = max(_WIDTH * columns, 3.6 * len(rows[-1]))
+        width = min(_WIDTH * max(map(len, rows)), 14.4)
         figure = Figure((width, _HEIGHT * len(rows)), layout="constrained")
         for strip, row in zip(figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True):
-            for axes, panel in zip(
-                strip.subplots(1, len(row), squeeze=False).flat, row, strict=True
-            ):
-                panel(axes)
+            for i, panel in enumerate(row):
+                panel(strip.add_subplot(1, len(row), i + 1))
         figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
     return buffer.getvalue()
 
@@ -95,11 +100,16 @@ def run_panels(run: Run) -> dict[str, Panel]:
     for kind, title in (("loss", "Training loss"), ("val", "Validation score")):
         if any((phase, kind) in run.curves for phase in _PHASES):
             panels[title] = functools.partial(_learning_curves, run, kind, title)
-    panels |= cluster_panels(run.results)
-    if run.results.get("inner_curves"):
+    return panels | cluster_panels(run.results) | inner_panels(run.results)
+
+
+def inner_panels(results: Results) -> dict[str, Panel]:
+    """Support loss and query score against inner steps, where the run has them."""
+    panels: dict[str, Panel] = {}
+    if results.get("inner_curves"):
         for kind, title in (("support_loss", "Support loss"), ("query_metric", "Query score")):
             title += " against inner steps"
-            panels[title] = functools.partial(_inner_curves, run.results, kind, title)
+            panels[title] = functools.partial(_inner_curves, results, kind, title)
     return panels
 
 
@@ -135,10 +145,15 @@ def _text(name: object) -> str:
     return text.replace("$", r"\$")
 
 
-def _legend(axes: Axes, entries: Sequence[tuple[str, Line2D]], **options: Any) -> None:
+def _legend(axes: Axes, entries: Sequence[tuple[Any, ...]], **options: Any) -> None:
+    """`entries` are pairs of a name and a line."""
     # Matplotlib leaves out labels that start with an underscore.
     labels = [" " * name.startswith("_") + _text(name) for name, _ in entries]
     axes.legend([line for _, line in entries], labels, **options)
+
+
+def _model_name(label: str) -> str:
+    return method_name(label) if label in METHODS else "Control" if label == "control" else label
 
 
 def _label_colours(labels: Sequence[str]) -> dict[str, str]:
@@ -178,7 +193,9 @@ def _fit(fit: dict[str, Any], axes: Axes, legend: bool) -> None:
     x, truth = np.ravel(fit["x"]), np.ravel(fit["truth"])
     entries = [("Truth", *axes.plot(x, truth, "--", color="#777777", lw=1.2))]
     for label, colour in _label_colours(list(fit["curves"])).items():
-        entries.append((label, *axes.plot(x, np.ravel(fit["curves"][label]), color=colour)))
+        entries.append(
+            (_model_name(label), *axes.plot(x, np.ravel(fit["curves"][label]), color=colour))
+        )
     support = np.ravel(fit["support_x"]), np.ravel(fit["support_y"])
     entries.append(("Support", *axes.plot(*support, "o", color="black", ms=4)))
     cluster = "" if fit.get("cluster") is None else f", cluster {fit['cluster']}"
@@ -200,13 +217,16 @@ def _learning_curves(run: Run, kind: str, title: str, axes: Axes) -> None:
     for phase, start in phase_starts(run).items():
         if curve := run.curves.get((phase, kind)):
             points = np.array(sorted(curve.items()))
-            if kind == "loss" and len(points) > 100:  # Means of neighbours show the trend.
-                points = np.array([part.mean(0) for part in np.array_split(points, 100)])
+            if kind == "loss" and len(points) > 40:  # Means of neighbours show the trend.
+                points = np.array([part.mean(0) for part in np.array_split(points, 40)])
             values = points[:, 1] * (metric_scale(metric) if kind == "val" else 1)
             label, colour = _PHASES[phase]
             marker = "o" if len(points) <= 30 else None
             lines = axes.plot(start + points[:, 0], values, color=colour, marker=marker, ms=2.5)
             entries.append((label, *lines))
+    low, high = axes.get_ylim()
+    if high - low < 1e-3 * abs(high):  # A flat curve: do not magnify its rounding errors.
+        axes.set_ylim(low - 0.05 * abs(low), high + 0.05 * abs(high))
     ylabel = metric_name(metric) if kind == "val" else "Loss"
     axes.set(title=title, xlabel="Outer step", ylabel=ylabel)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -225,7 +245,7 @@ def _usage(usage: dict[str, list[float]], axes: Axes) -> None:
         for (row, column), share in np.ndenumerate(shares):
             colour, size = "white" if share > 55 else "black", 9 if clusters <= 8 else 7
             axes.text(column, row, f"{share:.0f}", ha="center", va="center", c=colour, size=size)
-    axes.set_xticks(range(0, clusters, -(-clusters // 16)))
+    axes.set_xticks(range(0, clusters, -(-clusters // 12)))
     axes.set_yticks(range(domains), map(_text, usage))
     axes.set(title="Cluster usage (% of tasks)", xlabel="Cluster", ylim=(domains - 0.5, -0.5))
     axes.tick_params(length=0)
@@ -244,6 +264,11 @@ def _signature_map(points: dict[str, list[Any]], by: str, axes: Axes) -> None:
         dots = [(str(g), Line2D([], [], marker="o", ms=5, ls="", c=colours[g])) for g in groups]
         below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 0.8}
         _legend(axes, dots, ncols=6 if by == "cluster" else 3, handletextpad=0, **below)
+    else:  # Colours repeat, so each group is named where it lies.
+        for group in groups:
+            across, up = np.median(np.array(points["xy"])[np.array(points[by]) == group], axis=0)
+            box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
+            axes.text(across, up, _text(group), ha="center", va="center", size=7, bbox=box)
 
 
 def _inner_curves(results: Results, kind: str, title: str, axes: Axes) -> None:
@@ -252,7 +277,8 @@ def _inner_curves(results: Results, kind: str, title: str, axes: Axes) -> None:
     for label, colour in _label_colours(list(inner["curves"])).items():
         curve = inner["curves"][label]
         values = scale * np.array(curve[kind], float)
-        entries.append((label, *axes.plot(inner["steps"], values, "o-", color=colour, ms=2.5)))
+        lines = axes.plot(inner["steps"], values, "o-", color=colour, ms=2.5)
+        entries.append((_model_name(label), *lines))
         if query:
             error = scale * np.array(curve["ci95"], float)
             band = values - error, values + error

@@ -35,7 +35,9 @@ def load_runs(workdirs: Sequence[str]) -> list[Run]:
     """Reads run directories, or results files. Each is named by the end of its path."""
     if isinstance(workdirs, str | os.PathLike):
         workdirs = [workdirs]
-    paths = list(dict.fromkeys(pathlib.Path(os.path.abspath(path)) for path in workdirs))
+    paths = list(
+        dict.fromkeys(pathlib.Path(os.path.abspath(os.path.expanduser(p))) for p in workdirs)
+    )
     if not paths:
         raise UserError("There is nothing to report on. Give one or more run directories.")
     runs = []
