@@ -36,8 +36,8 @@ class Setting(NamedTuple):
 
 
 SETTINGS = {
-    "1shot": Setting(Problem(shots=1, size=32, flatten=False), 8, 2, 5),
-    "5shot": Setting(Problem(shots=5, size=32, flatten=False), 4, 1, 5),
+    "1shot": Setting(Problem(shots=1, size=32, flatten=False), 4, 1, 5),
+    "5shot": Setting(Problem(shots=5, size=32, flatten=False), 2, 1, 4),
     "84px": Setting(Problem(shots=1, size=84, flatten=True), 2, 1, 3),
 }
 TORCH = [f"torch:{v}" for v in ("higher", "autograd", "channels_last", "func", "task_threads")]
@@ -45,6 +45,12 @@ OURS = [f"ours:{v}" for v in ("auto", "cpu", "plain", "plain_vmap")]
 TEXTBOOK = "jax:textbook"
 TOLERANCE = 1e-8
 _SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their work ends.
+# The command line tunes glibc like this, so the peers get the same help.
+_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+}
 
 _SETTINGS = flags.DEFINE_list("settings", list(SETTINGS), f"Any of {', '.join(SETTINGS)}.")
 _CONTENDERS = flags.DEFINE_list(
@@ -53,7 +59,7 @@ _CONTENDERS = flags.DEFINE_list(
     f"Any of {', '.join([*OURS, *TORCH, TEXTBOOK])}, and tsa:mN for TSA with N clusters. By "
     f"default ours:auto and PyTorch; and for 1shot also tsa:m3, tsa:m11 and {TEXTBOOK}.",
 )
-_ROUNDS = flags.DEFINE_integer("rounds", None, "Timed turns of each; 5, or 3 at 84px.", 1)
+_ROUNDS = flags.DEFINE_integer("rounds", None, "Timed turns of each; by default 3 to 5.", 1)
 _TEXTBOOK_ROUNDS = flags.DEFINE_integer("textbook_rounds", 1, "Timed steps of textbook JAX.", 1)
 _CHECK = flags.DEFINE_boolean("check", True, "Compare the meta-gradients first.")
 _OUTPUT = flags.DEFINE_string("output", None, "A JSON file for the results and every timing.")
@@ -93,16 +99,14 @@ def check_all(settings: list[str]) -> None:
         )
         names = [name for name in contenders(setting) if not name.startswith("tsa")]
         small.setdefault(problem, {}).update(dict.fromkeys(names))
-    for problem, found in small.items():
-        if len(found) > 1:
-            worst, features = check(problem, list(found)), "flat" if problem.flatten else "mean"
-            print(
-                f"{len(found)} meta-gradients agree to {worst:.0e} ({features} features).",
-                flush=True,
-            )
+    groups = {problem: list(found) for problem, found in small.items() if len(found) > 1}
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for problem, worst in zip(groups, pool.map(check, groups, groups.values()), strict=True):
+            count, features = len(groups[problem]), "flat" if problem.flatten else "mean"
+            print(f"{count} meta-gradients agree to {worst:.0e} ({features} features).", flush=True)
 
 
-def race(setting: Setting, names: list[str]) -> list[dict[str, Any]]:
+def race(setting: Setting, names: list[str], restart: bool) -> list[dict[str, Any]]:
     """Gives the contenders turns in rotation. Each one's first turn is a warm-up."""
     rounds = _ROUNDS.value or setting.rounds
     episodes = setting.problem.episodes(2, np.float32)
@@ -114,6 +118,8 @@ def race(setting: Setting, names: list[str]) -> list[dict[str, Any]]:
         return workers.Worker(name, setting.problem, episodes, steps, 1 + timed)
 
     team = [launch(name, _TEXTBOOK_ROUNDS.value if name == TEXTBOOK else rounds) for name in names]
+    for worker in team:
+        worker.wait()
     for turn in range(max(worker.turns for worker in team)):
         for worker in team[:: -1 if turn % 2 else 1]:
             if turn < worker.turns:
@@ -124,20 +130,23 @@ def race(setting: Setting, names: list[str]) -> list[dict[str, Any]]:
         {
             "contender": worker.contender,
             "step_seconds": [seconds / worker.steps for seconds in worker.seconds[1:]],
-            "compile_seconds": _compile_seconds(worker, worker),
+            "compile_seconds": max(0.0, worker.seconds[0] - _warm_up_work(worker)),
             "peak_bytes": worker.peak,
         }
         for worker in team
     ]
-    if names[0].startswith("ours"):  # The same run again finds its programs in the cache.
-        again = launch(names[0], 0)
+    if restart and names[0].startswith("ours"):  # It finds its programs in the cache.
+        start, again = time.perf_counter(), launch(names[0], 0)
+        again.wait()
+        ready = time.perf_counter() - start
         again.take_turn()
-        rows[0]["restart_seconds"] = again.ready + _compile_seconds(again, team[0])
+        rows[0]["restart_seconds"] = ready + again.seconds[0] - _warm_up_work(team[0])
     return rows
 
 
-def _compile_seconds(worker: workers.Worker, timed: workers.Worker) -> float:
-    return max(0.0, worker.seconds[0] - statistics.median(timed.seconds[1:]))
+def _warm_up_work(worker: workers.Worker) -> float:
+    """The seconds of the first turn that went on steps."""
+    return 0.0 if worker.contender == TEXTBOOK else statistics.median(worker.seconds[1:])
 
 
 def show(name: str, flops: float, rate: float, rows: list[dict[str, Any]]) -> None:
@@ -194,6 +203,8 @@ def main(argv: list[str]) -> None:
         raise app.UsageError(f"The folder of --output={_OUTPUT.value} does not exist.")
     versions = _versions(names)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
+    if not any(name.startswith("MALLOC_") for name in os.environ):
+        os.environ.update(_ALLOCATOR)
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TSA_JAX_CACHE"] = cache  # Empty, so that compile times are real.
@@ -205,7 +216,8 @@ def main(argv: list[str]) -> None:
             check_all(_SETTINGS.value)
         results: dict[str, Any] = {"machine": machine, "matmul_flops_per_second": rate}
         for name in _SETTINGS.value:
-            rows, flops = race(SETTINGS[name], contenders(name)), SETTINGS[name].problem.flops()
+            rows = race(SETTINGS[name], contenders(name), restart=name == _SETTINGS.value[0])
+            flops = SETTINGS[name].problem.flops()
             show(name, flops, rate, rows)
             results[name] = {"flops": flops, "contenders": rows}
             if _OUTPUT.value:

@@ -35,6 +35,7 @@ from tsa_jax.training.loop import train
 from tsa_jax.training.updates import Update, cluster_update, meta_update
 from tsa_jax.types import Batch, Clustered, Learner, PyTree, Task
 
+_TURNS = 100_000  # Never reached, so every timed step also samples the next one's tasks.
 _PLACES = {
     "head": ("head", "kernel"),
     "bias": ("head", "bias"),
@@ -82,7 +83,7 @@ def _update(
     clusters = int(variant[1:])
     route = route_by_centroid(signatures.magnitude(_learner(variant, problem, steps=1)))
     width = sum(leaf.size for leaf in jax.tree.leaves(params))
-    centroids = np.random.default_rng(0).normal(-7, 1, (clusters, width)).astype(dtype)
+    centroids: np.ndarray = np.random.default_rng(0).normal(-7, 1, (clusters, width)).astype(dtype)
     starts = jax.tree.map(lambda x: np.stack([x] * clusters), params)
     update = cluster_update(learner, route, optimizer, gather=problem.tasks)
     return update, Clustered(starts, params, centroids)
@@ -99,23 +100,21 @@ def meta_gradient(variant: str, problem: Problem, episodes: Episodes) -> Weights
     return {name: change[layer][leaf] for name, (layer, leaf) in _PLACES.items()}
 
 
-def run(
-    variant: str, problem: Problem, episodes: list[Episodes], steps: int, turns: int, pause: Pause
-) -> None:
-    """Trains for `turns` turns of `steps` steps, sampling its own episodes as it goes."""
+def run(variant: str, problem: Problem, episodes: list[Episodes], steps: int, pause: Pause) -> None:
+    """Trains in turns of `steps` steps until `pause` ends the process. Samples its own episodes."""
     runtime.prepare()
 
-    def validate(params: PyTree) -> float:  # The trainer calls this before, between and after.
+    def validate(params: PyTree) -> float:  # The trainer calls this before each turn.
         pause()
         return 0.0
 
     train(
         *_update(variant, problem, optax.adam(OUTER_LR), np.float32),
         problem.source(),
-        steps=steps * turns,
+        steps=steps * _TURNS,
         meta_batch=problem.tasks,
         validate=validate,
-        validations=turns,
+        validations=_TURNS,
     )
 
 

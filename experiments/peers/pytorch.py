@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -128,14 +129,12 @@ def meta_gradient(variant: str, problem: Problem, episodes: Episodes) -> Weights
     }
 
 
-def run(
-    variant: str, problem: Problem, episodes: list[Episodes], steps: int, turns: int, pause: Pause
-) -> None:
-    """Trains for `turns` turns of `steps` steps, pausing before, between and after."""
+def run(variant: str, problem: Problem, episodes: list[Episodes], steps: int, pause: Pause) -> None:
+    """Trains in turns of `steps` steps until `pause`, called before each, ends the process."""
     learner = _Learner(variant, problem, np.float32)
     adam = torch.optim.Adam(learner.weights.values(), OUTER_LR)
     pause()
-    for turn in range(turns):
+    for turn in itertools.count():
         for step in range(turn * steps, (turn + 1) * steps):
             for name, gradient in learner.meta_gradient(episodes[step % len(episodes)]).items():
                 learner.weights[name].grad = gradient

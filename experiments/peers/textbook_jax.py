@@ -1,6 +1,7 @@
 """MAML as it is usually written in JAX: `vmap` over tasks, `lax.conv`, and a scanned inner loop."""
 
 import functools
+import itertools
 from typing import Any
 
 import flax.linen as nn
@@ -53,10 +54,8 @@ def meta_gradient(variant: str, problem: Problem, episodes: Episodes) -> Weights
         return jax.device_get(gradient(problem.weights(np.float64), episodes))
 
 
-def run(
-    variant: str, problem: Problem, episodes: list[Episodes], steps: int, turns: int, pause: Pause
-) -> None:
-    """Trains for `turns` turns of `steps` steps, pausing before, between and after."""
+def run(variant: str, problem: Problem, episodes: list[Episodes], steps: int, pause: Pause) -> None:
+    """Trains in turns of `steps` steps until `pause`, called before each, ends the process."""
     adam = optax.adam(OUTER_LR)
 
     @jax.jit
@@ -67,8 +66,10 @@ def run(
     weights = jax.device_put(problem.weights(np.float32))
     state = jax.jit(adam.init)(weights)
     pause()
-    for turn in range(turns):
+    compiled = update.lower(weights, state, episodes[0]).compile()
+    pause()  # Steps are so slow that the warm-up turn only compiles.
+    for turn in itertools.count():
         for step in range(turn * steps, (turn + 1) * steps):
-            weights, state = update(weights, state, episodes[step % len(episodes)])
+            weights, state = compiled(weights, state, episodes[step % len(episodes)])
         jax.block_until_ready(weights)
         pause()

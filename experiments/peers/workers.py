@@ -30,7 +30,6 @@ class Worker:
     """A contender that trains for one turn when asked, and sleeps in between.
 
     Attributes:
-        ready: Seconds from the launch of the process until it could start its first step.
         seconds: The length of each turn so far. The first includes compilation.
         peak: The process's peak resident memory, in bytes.
     """
@@ -41,20 +40,21 @@ class Worker:
         self.contender, self.steps, self.turns = contender, steps, turns
         self.seconds: list[float] = []
         self._pipe, theirs = CONTEXT.Pipe()
-        arguments = (theirs, contender, problem, episodes, steps, turns)
+        arguments = (theirs, contender, problem, episodes, steps)
         self._process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-        start = time.perf_counter()
         self._process.start()
         theirs.close()
+
+    def wait(self) -> None:
+        """Returns once the process is ready for its first turn."""
         self._receive()
-        self.ready = time.perf_counter() - start
 
     def take_turn(self) -> None:
         """Runs and times one turn. After the last, the process ends."""
-        self._pipe.send(None)
+        self._pipe.send(True)
         self.seconds.append(self._receive())
         if len(self.seconds) == self.turns:
-            self._pipe.send(None)
+            self._pipe.send(False)
             self._process.join()
 
     def _receive(self) -> float:
@@ -71,7 +71,8 @@ def _serve(pipe: Connection, contender: str, *args: Any) -> None:
     def pause() -> None:
         nonlocal start
         pipe.send((time.perf_counter() - start, _peak_memory()))
-        pipe.recv()
+        if not pipe.recv():
+            raise SystemExit
         start = time.perf_counter()
 
     call(contender, "run", *args, pause)

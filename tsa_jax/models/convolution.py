@@ -8,7 +8,7 @@ The two operations here are each other's derivatives, so no other form appears a
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.models.primitives import linear
+from tsa_jax.models.primitives import Binary, linear
 
 _CHUNK_PIXELS = 2048  # The shifted copies of this many pixels stay in a core's cache.
 _FEW_CHANNELS = 8  # Below this, nine copies of the input cost less than three of the output.
@@ -74,7 +74,7 @@ def _input_gradient(dy: jax.Array, kernel: jax.Array) -> jax.Array:
     return _convolve(dy, kernel[::-1, ::-1].swapaxes(2, 3))
 
 
-_convolve = linear(convolve, _input_gradient, lambda dy, x: _correlate(x, dy))
-_correlate = linear(
+_convolve: Binary = linear(convolve, _input_gradient, lambda dy, x: _correlate(x, dy))
+_correlate: Binary = linear(
     _kernel_gradient, lambda dk, dy: _input_gradient(dy, dk), lambda dk, x: _convolve(x, dk)
 )

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.models.primitives import linear
+from tsa_jax.models.primitives import Binary, linear
 
 
 def max_pool(x: jax.Array) -> jax.Array:
@@ -42,5 +42,5 @@ def _place_winners(values: jax.Array, winner: jax.Array) -> jax.Array:
     return jnp.where(winner[:, :, None, :, None] == corner, values[:, :, None, :, None], 0)
 
 
-_pick = linear(_pick_winners, lambda values, winner: _place(values, winner))
-_place = linear(_place_winners, _pick)
+_pick: Binary = linear(_pick_winners, lambda values, winner: _place(values, winner))
+_place: Binary = linear(_place_winners, _pick)

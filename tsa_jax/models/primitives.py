@@ -54,4 +54,8 @@ def _one_at_a_time(fn: Binary, args: Any, axes: Any) -> tuple[jax.Array, int]:
     mapped = {
         i: jax.numpy.moveaxis(args[i], axis, 0) for i, axis in enumerate(axes) if axis is not None
     }
-    return jax.lax.map(lambda row: fn(row.get(0, args[0]), row.get(1, args[1])), mapped), 0
+
+    def one(row: dict[int, jax.Array]) -> jax.Array:
+        return fn(row.get(0, args[0]), row.get(1, args[1]))
+
+    return jax.lax.map(one, mapped), 0
