@@ -44,7 +44,8 @@ def linear(fn: Binary, left: Binary, right: Binary | None = None) -> Binary:
     primitive.def_impl(compiled)
     primitive.def_abstract_eval(output)
     mlir.register_lowering(primitive, mlir.lower_fun(compiled, multiple_results=False))
-    ad.defjvp(primitive, lambda da, a, b: bind(da, b), right and (lambda db, a, b: bind(a, db)))
+    along_b = None if right is None else lambda db, a, b: bind(a, db)
+    ad.defjvp(primitive, lambda da, a, b: bind(da, b), along_b)
     ad.primitive_transposes[primitive] = transpose
     batching.primitive_batchers[primitive] = functools.partial(_one_at_a_time, bind)
     return bind
