@@ -91,7 +91,7 @@ def _from_linen(module: nn.Module) -> Model:
 def _from_nnx(module: Any) -> Model:
     from flax import nnx
 
-    graph, start, rest = nnx.split(module, nnx.Param, ...)
+    graph, start, *rest = nnx.split(module, nnx.Param, ...)
     mixes_rows = any(
         isinstance(node, nnx.BatchNorm) and not node.use_running_average
         for _, node in nnx.iter_graph(module)
@@ -100,6 +100,6 @@ def _from_nnx(module: Any) -> Model:
     def apply(params: PyTree, inputs: jax.Array, stats: PyTree = None) -> tuple[jax.Array, PyTree]:
         if mixes_rows and stats is not None:
             raise UserError(_FOREIGN_NORM)
-        return nnx.merge(graph, params, rest, copy=True)(inputs), {}
+        return nnx.merge(graph, params, *rest, copy=True)(inputs), {}
 
     return Model(lambda key, inputs: start, apply)

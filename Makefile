@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The tests of the maths, which are also run on the other supported Python and its JAX.
+CORE_TESTS := tests/test_adaptation.py tests/test_k_means.py tests/models \
+	tests/learners/test_tsa.py tests/training/test_updates.py tests/test_stored_formats.py
+
+.PHONY: demo test test-core lint
+
+demo: $(VENV)/.installed
+	$(BIN)/tsa-jax train --workdir=runs/demo
+
+test: $(VENV)/.installed-dev lint
+	$(BIN)/pytest -n 2 --dist=worksteal
+
+test-core: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist=worksteal $(CORE_TESTS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("tsa-jax needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
+	@touch $@ $(VENV)/.installed

@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+
+from tsa_jax.data import dataset_from_arrays
+from tsa_jax.pipeline import methods, presets
+from tsa_jax.pipeline.config import METHODS
+
+
+@pytest.fixture(scope="module")
+def data():
+    return dataset_from_arrays(np.zeros((360, 4, 4, 3), np.uint8), np.arange(360) % 30)
+
+
+def complete(datasets, **given):
+    base = {"method": "tsa_maml", "preset": "fast", "ways": 5, "image_size": 32}
+    return presets.complete(base | {"dataset": ("cifar_fs",)} | given, datasets)
+
+
+def test_the_paper_preset_is_the_papers(data):
+    c = complete([data], preset="paper", ways=10)
+    assert (c.inner_lr, c.inner_steps, c.test_steps, c.signature_steps) == (0.1, 5, 10, 20)
+    assert (c.steps, c.cluster_steps, c.meta_batch, c.gather) == (60_000, 40_000, 4, 4)
+    assert (c.clusters, c.cluster_tasks, c.signature) == (5, 10_000, "weights")
+    assert (c.features, c.norm_scale, c.head, c.warm_steps) == ("mean", False, "linear", 0)
+    assert (c.bn_mode, c.queries, c.episodes, c.outer_clip) == ("transductive", 15, 600, 0)
+    c = complete([data], preset="paper", dataset=("tiered_imagenet",), image_size=84)
+    assert (c.steps, c.cluster_steps, c.features, c.outer_clip) == (100_000, 80_000, "flatten", 10)
+    assert complete([data] * 3, preset="paper").clusters == 3
+
+
+def test_given_settings_win_and_carry_their_followers(data):
+    c = complete([data], inner_steps=7, outer_lr=0.5, steps=2)
+    assert (c.inner_steps, c.test_steps, c.cluster_lr) == (7, 7, 0.5)
+    assert c.warm_steps <= 24 and c.cluster_steps <= 2
+    assert complete([data], inner_steps=7, test_steps=9).test_steps == 9
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_fast_preset_is_inductive_and_fits_small_classes(data, method):
+    c = complete([data], method=method)
+    assert c.bn_mode in ("stored", "support")
+    assert c.shots + c.queries <= 12
+    assert not c.clustered or c.signature != "weights"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_builds_under_the_paper_preset(data, method):
+    c = complete([data], method=method, preset="paper", depth=1)
+    assert methods.param_shapes(c, False)
+
+
+def test_a_control_is_the_default_only_for_the_demo():
+    assert presets.resolve({})[0].control
+    assert not presets.resolve({"dataset": ("regression5",)})[0].control
+    assert not presets.resolve({"method": "maml"})[0].control

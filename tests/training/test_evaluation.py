@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+
+import tsa_jax
+from tests.toys import Planes, linear_maml
+from tsa_jax import learners
+from tsa_jax.data import ImageTasks, dataset_from_arrays
+from tsa_jax.models import MLP
+
+LEARNER, MSE = linear_maml(), tsa_jax.mean_squared_error
+PARAMS = {"weights": np.array([[0.3], [-0.2]], np.float32)}
+
+
+def test_scores_on_eight_devices_match_numpy_and_padding_is_dropped():
+    tasks = Planes()
+    found = tsa_jax.evaluate(LEARNER, PARAMS, tasks, MSE, episodes=7)
+    assert {split for split, _ in tasks.asked} == {"test"}
+    expected = []
+    for i in range(21):
+        (x, y), query = jax.tree.map(lambda a: a[0], Planes().sample("test", np.array([i])))
+        w = PARAMS["weights"]
+        for _ in range(2):
+            w = w - 0.1 * 2 * x.T @ (x @ w - y) / len(x)
+        expected.append(np.mean((query.inputs @ w - query.targets) ** 2))
+    np.testing.assert_allclose(found.per_episode, expected, rtol=1e-4)
+    assert found.by_domain["falling"].mean == pytest.approx(np.mean(expected[1::3]), rel=1e-4)
+    assert found.clusters is None
+
+
+def test_the_interval_is_students():
+    values = np.random.default_rng(0).normal(size=9)
+    low, high = scipy.stats.ttest_1samp(values, 0).confidence_interval()
+    assert tsa_jax.estimate(values) == pytest.approx(((low + high) / 2, (high - low) / 2))
+
+
+def test_accuracy_before_adaptation_is_at_chance_and_after_it_is_not():
+    images = np.repeat(np.random.default_rng(0).integers(0, 256, (20, 4, 4, 3), np.uint8), 4, 0)
+    data = dataset_from_arrays(images, np.repeat(np.arange(20), 4), image_size=4)
+    tasks = ImageTasks(data, ways=5, shots=1, queries=2)
+    scores = []
+    for steps in (0, 40):
+        learner = learners.maml(MLP((), 5), tsa_jax.cross_entropy, inner_lr=0.3, inner_steps=steps)
+        params = tsa_jax.initialize(learner, tasks)
+        scores.append(tsa_jax.evaluate(learner, params, tasks, tsa_jax.accuracy, episodes=400))
+    assert abs(scores[0].mean - 0.2) < 0.03
+    assert scores[1].mean > 0.9
+
+
+def test_a_loss_refuses_shapes_that_would_broadcast():
+    with pytest.raises(tsa_jax.UserError, match=r"\(3, 1\).*\(3,\)"):
+        MSE(np.zeros((3, 1)), np.zeros(3))
+
+
+def test_losses_by_hand():
+    logits = np.log([[1.0, 3.0], [1.0, 1.0]])
+    for targets in (np.array([1, 0]), np.array([[0.0, 1.0], [1.0, 0.0]])):
+        assert tsa_jax.cross_entropy(logits, targets) == pytest.approx(-np.log(0.75 * 0.5) / 2)
+        assert tsa_jax.accuracy(logits, targets) == 1
+    assert np.isnan(tsa_jax.accuracy(logits * np.nan, np.array([0, 0])))

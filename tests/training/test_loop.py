@@ -1,0 +1,106 @@
+import logging
+import os
+import signal
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import tsa_jax
+from tests.toys import Planes, assert_trees_close, assert_trees_equal, linear_maml
+from tsa_jax.training import interrupts
+
+LEARNER = linear_maml()
+UPDATE = tsa_jax.meta_update(LEARNER, optax.adam(0.05))
+PARAMS = {"weights": np.array([[0.3], [-0.2]], np.float32)}
+
+
+def train(tasks=None, **options):
+    return tsa_jax.train(
+        UPDATE, PARAMS, tasks or Planes(), **{"steps": 12, "meta_batch": 5, **options}
+    )
+
+
+def test_the_loop_on_eight_devices_equals_plain_steps_on_one():
+    found = train(first_task=7, schedule=lambda step: 1 / (1 + step))
+    state, step = UPDATE.init(PARAMS), jax.jit(UPDATE.step)
+    keys = jax.random.split(jax.random.key(0), 5)
+    for i in range(12):
+        tasks = Planes().sample("train", 7 + 5 * i + np.arange(5))
+        state, _ = step(state, keys, tasks, scale=1 / (1 + i))
+    assert_trees_close(found, state.params)
+
+
+@pytest.mark.parametrize(("maximize", "best_step"), [(True, 4), (False, 8)])
+def test_the_parameters_that_validate_best_are_returned(maximize, best_step):
+    scores, tasks = iter([2.0, 9.0, 1.0, np.nan]), Planes()
+    found = train(tasks, validate=lambda _: next(scores), validations=3, maximize=maximize)
+    assert_trees_equal(found, train(steps=best_step))
+    assert {split for split, _ in tasks.asked} == {"train"}
+
+
+def test_a_signal_saves_and_the_rest_of_the_run_is_bit_identical(tmp_path):
+    whole, parts = [], []
+
+    def stop_at_four(step, values):
+        parts.append((step, values))
+        if step == 4:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    expected = train(log=lambda *line: whole.append(line))
+    with pytest.raises(interrupts.Interrupted), interrupts.deferred():
+        options = {"validate": lambda p: 0.0, "validations": 4}
+        train(checkpoints=tsa_jax.Checkpoints(tmp_path / "v", 100), log=stop_at_four, **options)
+    assert [p.name for p in (tmp_path / "v").iterdir()] == ["9"]  # Not a multiple of 100.
+    parts = [line for line in parts if "loss" in line[1]]
+    found = train(
+        checkpoints=tsa_jax.Checkpoints(tmp_path / "v", 100), log=lambda *line: parts.append(line)
+    )
+    assert_trees_equal(found, expected)
+    assert parts == whole
+
+
+@pytest.mark.parametrize("damage", ["cut", "flip", "empty"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(tmp_path, caplog, monkeypatch, damage):
+    monkeypatch.setattr(logging.getLogger("tsa_jax"), "propagate", True)
+    expected = train(checkpoints=tsa_jax.Checkpoints(tmp_path, 6))
+    for file in (p for p in (tmp_path / "12").rglob("*") if p.is_file()):
+        data = file.read_bytes()
+        if damage == "empty":
+            file.unlink()
+        elif file.parent.name == "d":
+            file.write_bytes(data[:20] if damage == "cut" else bytes(b ^ 1 for b in data))
+    steps = []
+    found = train(checkpoints=tsa_jax.Checkpoints(tmp_path, 6), log=lambda s, _: steps.append(s))
+    assert steps == list(range(7, 13))
+    assert_trees_equal(found, expected)
+    assert "damaged" in caplog.text
+
+
+def test_divergence_names_its_step_and_keeps_the_last_checkpoint(tmp_path):
+    class Poisoned(Planes):
+        def sample(self, split, indices):
+            tasks = super().sample(split, indices)
+            tasks.query.targets[indices == 5 * 6 + 2] = np.inf
+            return tasks
+
+    checkpoints = tsa_jax.Checkpoints(tmp_path, 5)
+    with pytest.raises(tsa_jax.UserError, match=r"diverged at step 7.*step 5 is intact"):
+        train(Poisoned(), checkpoints=checkpoints)
+    assert_trees_equal(train(steps=5, checkpoints=checkpoints), train(steps=5))
+
+
+def test_checkpoints_of_another_model_are_refused(tmp_path):
+    checkpoints = tsa_jax.Checkpoints(tmp_path)
+    checkpoints.save(1, {"w": np.zeros(2)}, {})
+    for other in ({"w": np.zeros(3)}, {"v": np.zeros(2)}):
+        with pytest.raises(tsa_jax.UserError, match="another model"):
+            checkpoints.restore(other)
+
+
+def test_the_step_is_compiled_once(caplog):
+    update = tsa_jax.meta_update(LEARNER, optax.sgd(0.01))
+    with jax.log_compiles():
+        tsa_jax.train(update, PARAMS, Planes(), steps=130, validate=lambda _: 0.0, validations=7)
+    assert sum("XLA compilation" in m and "outer_steps" in m for m in caplog.messages) == 1
