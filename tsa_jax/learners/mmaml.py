@@ -39,7 +39,8 @@ def mmaml(
         remat: Recompute inner steps in the backward pass, to save memory.
     """
     modes.check_mode(bn_mode)
-    network, modulator = as_model(model), as_model(encoder)
+    network: Any = as_model(model)  # Both take pytrees, where `Model` declares arrays.
+    modulator: Any = as_model(encoder)
 
     def base(modulation: PyTree) -> Learner:
         fixed = Model(

@@ -189,17 +189,17 @@ def quick_settings(method: str, *, regression: bool, ways: int, shots: int) -> d
         rate = {"inner_lr": 0.003} if method in ("hsml", "mmaml") else {}
         return {**common, **rate, "steps": 1500 if method == "meta_lstm" else 5000}
 
-    # Beside each: roughly the seconds that a support image and a query add to a step, at 32 px
+    # Beside each: an estimate of the seconds a support image and a query add to a step, at 32 px
     # on two cores. They set `steps` for about five minutes.
     table: dict[str, tuple[dict[str, Any], tuple[float, float]]] = {
         "reptile": ({"meta_batch": 1, "inner_lr": 2e-3, "test_steps": 20}, (0.0, 0.002)),
         "matching_net": ({}, (0.001, 0.001)),
         "protonet": ({}, (0.001, 0.001)),
-        "meta_lstm": ({"inner_lr": 0.1, "inner_steps": 3, "test_steps": 3}, (0.003, 0.004)),
+        "meta_lstm": ({"inner_lr": 0.1, "inner_steps": 3, "test_steps": 3}, (0.004, 0.006)),
         "hsml": ({"meta_batch": 2, "inner_steps": 2, "test_steps": 4}, (0.02, 0.004)),
         "mmaml": (
             {"meta_batch": 2, "inner_steps": 2, "test_steps": 4, "filters": 16},
-            (0.01, 0.002),
+            (0.003, 0.0008),
         ),
         "imaml": (
             {"meta_batch": 2, "inner_lr": 0.05, "inner_steps": 5, "test_steps": 5},
