@@ -7,12 +7,14 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
-# Compiling is most of the suite's time, and optimizing is most of compiling. The processes that
-# tests start inherit this.
-QUICK_COMPILE = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):
-    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
-os.environ["XLA_FLAGS"] = f"{QUICK_COMPILE} --xla_cpu_collective_call_terminate_timeout_seconds=600"
+# Compiling is most of the suite's time, and older JAX has a quicker code generator. What that
+# generates crashes when it is loaded from the persistent cache, so the cache is off here. The
+# processes that tests start get the default generator, and the cache.
+jax.config.update("jax_enable_compilation_cache", False)
+with pytest.MonkeyPatch.context() as flags:
+    quick = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
+    flags.setenv("XLA_FLAGS", f"--xla_cpu_collective_call_terminate_timeout_seconds=600{quick}")
+    jax.devices()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,8 @@ from jax.flatten_util import ravel_pytree
 from tsa_jax.errors import UserError
 from tsa_jax.types import Adapted, Batch, Learner, PyTree, Signature
 
+__all__ = ["magnitude", "moments", "projected", "weights"]
+
 
 def weights(learner: Learner) -> Signature:
     """The paper's signature: the weights that `learner.adapt` reaches.

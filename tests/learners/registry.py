@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import flax.linen as nn
+import jax
 
 from tsa_jax.learners.hsml import hsml
 from tsa_jax.learners.imaml import imaml
@@ -10,8 +11,10 @@ from tsa_jax.learners.maml import anil, fomaml, maml, meta_sgd
 from tsa_jax.learners.matching_net import matching_net
 from tsa_jax.learners.meta_lstm import meta_lstm
 from tsa_jax.learners.mmaml import mmaml
+from tsa_jax.learners.proto_maml import proto_maml
 from tsa_jax.learners.protonet import protonet
 from tsa_jax.learners.reptile import reptile
+from tsa_jax.learners.tsa import tsa
 from tsa_jax.losses import cross_entropy
 from tsa_jax.models import MLP, BatchNorm, ConvNet
 from tsa_jax.models.modulated import ImageEncoder, ModulatedConvNet
@@ -56,6 +59,19 @@ IMAGES = Networks(
 _INNER = {"inner_lr": 0.5, "inner_steps": 3}
 _REPTILE = {"inner_lr": 0.1, "inner_steps": 16, "test_steps": 8, "inner_batch": 6, "test_batch": 6}
 
+
+def _two_clusters(base):
+    """TSA whose tasks are routed by the sign of one input."""
+    wrapped = tsa(base, lambda params, key, support: (support.inputs.ravel()[0] > 0).astype(int))
+
+    def init(key, support):
+        one = wrapped.init(key, support)
+        doubled = jax.tree.map(lambda x: x.repeat(2, 0), (one.initializations, one.centroids))
+        return one._replace(initializations=doubled[0], centroids=doubled[1])
+
+    return wrapped._replace(init=init)
+
+
 # name -> (networks, **options) -> Learner. The options are `bn_mode`, and `test_steps` except
 # for the learners in WITHOUT_INNER_LOOP.
 LEARNERS = {
@@ -71,5 +87,7 @@ LEARNERS = {
     "matching_net": lambda n, **o: matching_net(n.body, **o),
     "matching_net_fce": lambda n, **o: matching_net(n.body, full_context=True, **o),
     "protonet": lambda n, **o: protonet(n.body, **o),
+    "proto_maml": lambda n, **o: proto_maml(n.body, inner_lr=0.02, inner_steps=1, **o),
+    "tsa_maml": lambda n, **o: _two_clusters(LEARNERS["maml"](n, **o)),
 }
 WITHOUT_INNER_LOOP = {"matching_net", "matching_net_fce", "protonet"}

@@ -127,7 +127,10 @@ def test_test_steps_may_be_traced(name):
     def fit(params, steps):
         learner = build(name, test_steps=steps)
         adapted = learner.adapt(params, key(), TASK.support)
-        assert jax.tree.structure(adapted.params) == jax.tree.structure(params)
+        if name.startswith("tsa_"):
+            assert jax.tree.structure(adapted[1].params) == jax.tree.structure(params.reference)
+        else:
+            assert jax.tree.structure(adapted.params) == jax.tree.structure(params)
         return learner.predict(adapted, TASK.support.inputs)
 
     traced = jit(fit)

@@ -8,7 +8,7 @@ from tsa_jax.pipeline.config import METHODS
 
 @pytest.fixture(scope="module")
 def data():
-    return dataset_from_arrays(np.zeros((360, 4, 4, 3), np.uint8), np.arange(360) % 30)
+    return dataset_from_arrays(np.random.default_rng(0).integers(0, 256, (360, 4, 4, 3), np.uint8), np.arange(360) % 30)
 
 
 def complete(datasets, **given):
@@ -31,7 +31,7 @@ def test_the_paper_preset_is_the_papers(data):
 def test_given_settings_win_and_carry_their_followers(data):
     c = complete([data], inner_steps=7, outer_lr=0.5, steps=2)
     assert (c.inner_steps, c.test_steps, c.cluster_lr) == (7, 7, 0.5)
-    assert c.warm_steps <= 24 and c.cluster_steps <= 2
+    assert c.warm_steps <= 2 * presets._WARM_STEPS_PER_STEP and c.cluster_steps <= 2
     assert complete([data], inner_steps=7, test_steps=9).test_steps == 9
 
 

@@ -54,7 +54,7 @@ def test_a_loss_refuses_shapes_that_would_broadcast():
 
 
 def test_losses_by_hand():
-    logits = np.log([[1.0, 3.0], [1.0, 1.0]])
+    logits = np.log(np.float32([[1, 3], [1, 1]]))
     for targets in (np.array([1, 0]), np.array([[0.0, 1.0], [1.0, 0.0]])):
         assert tsa_jax.cross_entropy(logits, targets) == pytest.approx(-np.log(0.75 * 0.5) / 2)
         assert tsa_jax.accuracy(logits, targets) == 1

@@ -99,8 +99,12 @@ def test_checkpoints_of_another_model_are_refused(tmp_path):
             checkpoints.restore(other)
 
 
-def test_the_step_is_compiled_once(caplog):
-    update = tsa_jax.meta_update(LEARNER, optax.sgd(0.01))
-    with jax.log_compiles():
-        tsa_jax.train(update, PARAMS, Planes(), steps=130, validate=lambda _: 0.0, validations=7)
-    assert sum("XLA compilation" in m and "outer_steps" in m for m in caplog.messages) == 1
+def test_nothing_is_compiled_after_the_first_step(caplog):
+    counts = []
+    for steps in (1, 130):
+        update = tsa_jax.meta_update(LEARNER, optax.sgd(0.01))
+        caplog.clear()
+        with jax.log_compiles():
+            tsa_jax.train(update, PARAMS, Planes(), steps=steps, validate=lambda _: 0.0)
+        counts.append(sum("XLA compilation" in message for message in caplog.messages))
+    assert 0 < counts[1] <= counts[0]

@@ -114,7 +114,7 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
     output = _output(values, source, *arguments)
     if not arguments:
         raise UserError("Name the images, or folders of images, to label after the flags.")
-    runtime.prepare(1)
+    runtime.prepare(spread=False)
     model = predictor.load(source, bn_mode=values.bn_mode)
     found = model.predict(support, arguments)
     table = io.StringIO()

@@ -78,14 +78,25 @@ def _dispatch(arguments: list[str]) -> None:
     command.run(values, rest)
 
 
+class _Notices(logging.Handler):
+    """Prints each distinct notice once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (text := record.getMessage()) not in self._shown:
+            self._shown.add(text)
+            print(text, file=sys.stderr, flush=True)
+
+
 def _set_up_messages() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A terminal may not be able to show every name.
             stream.reconfigure(errors="backslashreplace")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(message)s"))
     logger = logging.getLogger("tsa_jax")
-    logger.handlers, logger.propagate = [handler], False
+    logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax logs its every move there.
 

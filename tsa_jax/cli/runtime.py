@@ -65,14 +65,14 @@ def _connect(values: flags.FlagValues) -> None:
         ) from error
 
 
-def prepare(cpu_devices: int | None = None) -> None:
+def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
     """Turns the compilation cache on and spreads CPU work over the cores, unless the user has."""
     _reuse_freed_memory()
     xla_flags = os.environ.get("XLA_FLAGS", "")
     if "xla_cpu_collective" not in xla_flags:
         os.environ["XLA_FLAGS"] = f"{xla_flags} {_PATIENCE}".strip()
     chosen = "device_count" in xla_flags or jax.config.values["jax_num_cpu_devices"] > 0
-    if cpu_devices or not chosen:
+    if cpu_devices or (spread and not chosen):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         even = max(count for count in (1, 2, 4) if count <= (cores or 1))
         jax.config.update("jax_num_cpu_devices", cpu_devices or even)

@@ -218,7 +218,8 @@ class Config:
     def from_dict(cls, values: Mapping[str, Any]) -> "Config":
         if unknown := sorted(set(values) - set(FIELDS)):
             raise UserError(f"This version of tsa-jax has no setting named {', '.join(unknown)}.")
-        return cls(**{k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+        fixed: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()}
+        return cls(**fixed)
 
 
 FIELDS = {field.name: field for field in dataclasses.fields(Config)}

@@ -33,8 +33,7 @@ class MetricsLog:
         self._seen = {_identity(line) for line in lines}
         write_atomically(self._path, "".join(json.dumps(line) + "\n" for line in lines))
         shutil.rmtree(self._boards, ignore_errors=True)  # A copy of the log, so it is redone.
-        for line in lines:
-            self._to_tensorboard(line)
+        self._backlog = lines  # Importing tensorboardX is slow, so it waits for the first step.
 
     def add(self, phase: str, step: int, values: dict[str, float]) -> None:
         """Logs the finite ones of `values`."""
@@ -44,12 +43,20 @@ class MetricsLog:
             self._seen.add(_identity(line))
             with open(self._path, "a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
-            self._to_tensorboard(line)
+            self._backlog.append(line)
+            if step > 0:
+                self._catch_up()
 
     def close(self) -> None:
-        for writer in self._writers.values():
-            with contextlib.suppress(OSError):  # Every record was flushed as it was written.
+        with contextlib.suppress(OSError):  # The log has everything, and a full disk was reported.
+            self._catch_up()
+            for writer in self._writers.values():
                 writer.close()
+
+    def _catch_up(self) -> None:
+        for line in self._backlog:
+            self._to_tensorboard(line)
+        self._backlog = []
 
     def _to_tensorboard(self, line: Line) -> None:
         # SummaryWriter writes from a thread, where a full disk would go unreported.

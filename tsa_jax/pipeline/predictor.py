@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from tsa_jax.data import images as pictures
+from tsa_jax.data.augment import to_inputs
 from tsa_jax.data.folders import read_support
 from tsa_jax.errors import UserError
 from tsa_jax.pipeline import methods, model_file, scoring, workdir
@@ -72,7 +73,7 @@ class Predictor:
         items = _items(images)
         if not items:
             raise UserError("There are no images to label.")
-        batch = Batch(_floats(examples), np.eye(len(classes), dtype=np.float32)[labels])
+        batch = Batch(to_inputs(examples), np.eye(len(classes), dtype=np.float32)[labels])
         adapted = self._adapt(self.params, jax.random.key(self._config.seed), batch)
 
         # Padded to one size, an image gets the very same answer alone and in any batch.
@@ -81,7 +82,7 @@ class Predictor:
         for start in range(0, len(items), size):
             pixels = self._pixels(items[start : start + size])
             padded = np.pad(pixels, [(0, size - len(pixels)), (0, 0), (0, 0), (0, 0)])
-            rows.append(np.asarray(self._answer(adapted, _floats(padded)))[: len(pixels)])
+            rows.append(np.asarray(self._answer(adapted, to_inputs(padded)))[: len(pixels)])
         probabilities = np.concatenate(rows)
         if not np.isfinite(probabilities).all():
             raise UserError("Adaptation diverged on this support set. Try other examples.")
@@ -126,10 +127,6 @@ def _items(images: Any) -> list[Any]:
     if isinstance(images, Iterable):
         return [item for entry in images for item in _items(entry)]
     return [images]
-
-
-def _floats(pixels: np.ndarray) -> np.ndarray:
-    return pixels.astype(np.float32) / 255
 
 
 def load(path: _Path, *, bn_mode: str | None = None) -> Predictor:

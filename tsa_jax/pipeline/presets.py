@@ -12,7 +12,7 @@ from tsa_jax.pipeline import baselines, sources
 from tsa_jax.pipeline.config import AUTO, MAML_FAMILY, Config, check_setting
 
 Settings = dict[str, Any]
-_WARM_STEPS_PER_STEP = 12
+_WARM_STEPS_PER_STEP = 30
 
 
 def resolve(given: Mapping[str, Any]) -> tuple[Config, tuple[ImageDataset, ...]]:
@@ -52,6 +52,8 @@ def complete(given: Settings, datasets: Sequence[ImageDataset]) -> Config:
         defaults |= _fast_regression(s) if regression else _fast_images(s, datasets)
         if base not in MAML_FAMILY:
             defaults |= baselines.quick_settings(base, **task)
+            if not regression:  # Within what the smallest class can supply.
+                defaults["queries"] = min(defaults["queries"], _most_queries(s, datasets))
         elif regression and base in ("anil", "meta_sgd"):
             defaults |= {"inner_steps": 5, "test_steps": 5}
         elif not regression:
@@ -105,14 +107,18 @@ def _paper_regression() -> Settings:
 
 def _fast_regression(s: Settings) -> Settings:
     return {
-        "steps": 3000,
-        "cluster_steps": 10_000,
-        "clusters": 16,
-        "cluster_tasks": 3000,
+        "steps": 1000 if s["method"].startswith("tsa_") else 11_000,
+        "schedule": "constant" if s["method"].startswith("tsa_") else "cosine",
+        "outer_lr": 6e-3,
+        "cluster_steps": min(10_000, 10 * (s.get("steps") or 1000)),  # A short run stays short.
+        "clusters": min(64, s.get("cluster_tasks", 64)),
+        "cluster_tasks": 2000,
         "routing": "centroids" if "signature" in s else "support_loss",
-        "routing_steps": 5,
+        "routing_steps": 5 if s.get("routing") == "initializations" else 0,
         "gather": 1,
-        "validations": 10,
+        "validations": 5,
+        "val_episodes": 1000,
+        "episodes": 3000,
     }
 
 
@@ -122,7 +128,7 @@ def _fast_images(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
         "features": "flatten",
         "augment": "full",
         "schedule": "cosine",
-        "queries": max(1, min(15, smallest_class(datasets) - s["shots"])),
+        "queries": min(15, _most_queries(s, datasets)),
         "steps": 1000,
         "cluster_steps": 1000,
         "clusters": AUTO,
@@ -136,19 +142,24 @@ def _fast_images(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     }
 
 
+def _most_queries(s: Settings, datasets: Sequence[ImageDataset]) -> int:
+    return max(1, smallest_class(datasets) - s["shots"])
+
+
 def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     """A supervised warm start, then a short stretch of meta-training with a prototype head."""
     images = sum(dataset.size("train") for dataset in datasets)
     warm_steps = max(600, min(12_000, images * 40 // 128 // 100 * 100))
-    if "steps" in s:  # A short run stays short.
-        warm_steps = min(warm_steps, _WARM_STEPS_PER_STEP * s["steps"])
     steps = max(100, warm_steps // _WARM_STEPS_PER_STEP)
+    if s.get("steps"):  # A short run stays short.
+        steps = min(steps, s["steps"])
+        warm_steps = min(warm_steps, _WARM_STEPS_PER_STEP * s["steps"])
     recipe: Settings = {"warm_steps": warm_steps, "steps": steps, "cluster_steps": steps}
     recipe |= {"norm_scale": True, "inner_steps": 3, "test_steps": 3}
     if s.get("head", "prototype") == "linear":
         return recipe | {"inner_lr": 0.1}
     recipe |= {"head": "prototype", "frozen_blocks": s.get("depth", Config.depth) - 1}
-    recipe |= {"inner_lr": 0.01, "signature": "moments"}
+    recipe |= {"inner_lr": 0.1, "signature": "moments"}
     if s.get("warm_steps", warm_steps):
         recipe["bn_mode"] = "stored"
     return recipe

@@ -173,6 +173,7 @@ class _Run:
             validate=validate,
             maximize=not config.regression,
             validations=config.validations,
+            validate_start=not first or config.warm_steps > 0,
             checkpoints=checkpoints,
             log=self.directory.logger(phase),
             label=f"Training {name}",

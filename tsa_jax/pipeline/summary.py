@@ -4,6 +4,8 @@ from tsa_jax.pipeline.config import Config
 from tsa_jax.pipeline.results import Record
 from tsa_jax.training.groups import SEPARATE
 
+_MOST_COLUMNS = 16
+
 
 def summarize(results: Record) -> str:
     """The scores, the budget, and what clustering found and did."""
@@ -60,6 +62,9 @@ def _table(results: Record) -> list[str]:
 
 def _usage(usage: dict[str, list[float]]) -> list[str]:
     count = len(next(iter(usage.values())))
+    if count > _MOST_COLUMNS:
+        used = ", ".join(f"{name} {sum(x > 0 for x in shares)}" for name, shares in usage.items())
+        return [f"Clusters used, of {count}: {used}."]
     rows = [["% of tasks in cluster", *map(str, range(count))]]
     rows += [[f"  {name}", *(f"{100 * x:.0f}" for x in shares)] for name, shares in usage.items()]
     return _aligned(rows, "  ") if count > 1 else ["All tasks share one initialization."]

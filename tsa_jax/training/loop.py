@@ -53,6 +53,7 @@ def train(
     validate: Callable[[PyTree], float] | None = None,
     maximize: bool = False,
     validations: int = 10,
+    validate_start: bool = True,
     checkpoints: Checkpoints | None = None,
     log: Callable[[int, dict[str, float]], None] | None = None,
     label: str | None = None,
@@ -68,8 +69,9 @@ def train(
         schedule: Maps an array of step numbers to factors on the optimizer's updates.
         first_task: The index to start from, so that a later phase can see new tasks.
         seed: Seeds the keys that the learner is given.
-        validate: Scores parameters, at the start and `validations` more times.
+        validate: Scores parameters, `validations` times along the way.
         maximize: Whether a higher score is better.
+        validate_start: Whether `params` themselves are scored too, and may be returned.
         checkpoints: Where to save, and to resume from.
         log: Is given a step number and mean metrics, or a score under `"val"`.
         label: The title of a progress bar.
@@ -85,12 +87,13 @@ def train(
     start, best, at = jax.device_get(jax.jit(update.init)(params)), params, _Position()
     if checkpoints and (found := checkpoints.restore({"state": start, "best": best})):
         start, best, at = found[0]["state"], found[0]["best"], _Position(**found[1])
-    state, saved, clock = parallel.replicate(start), at.step, time.monotonic() - at.seconds
+    state, saved, clock = parallel.place(start), at.step, time.monotonic() - at.seconds
 
     validate_every, log_every = max(1, -(-steps // validations)), max(1, steps // _LOG_LINES)
     pauses = [validate_every, *([checkpoints.every] if checkpoints else [])]
     feed = _Feed(tasks, steps, meta_batch, first_task, seed, schedule, pauses)
     run, ahead = _compile(update), feed.block(at.step)
+    earliest = 0 if validate_start else 1
     report = log or (lambda step, values: None)
 
     def save() -> None:
@@ -111,7 +114,7 @@ def train(
     with progress.bar(label, steps, "step", at.step) as bar:
         try:
             while True:
-                due = at.step % validate_every == 0 or at.step == steps
+                due = at.step == steps or (at.step % validate_every == 0 and at.step >= earliest)
                 if validate and due and at.validated < at.step:
                     candidate = parallel.first(state.params)
                     consider(float(validate(candidate)), candidate)

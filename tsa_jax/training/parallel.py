@@ -51,6 +51,11 @@ def replicate(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree)
 
 
+def place(tree: PyTree) -> PyTree:
+    """Replicas laid out as `pmap` returns them, so that feeding results back compiles nothing."""
+    return pmap(lambda values: values)(replicate(tree))
+
+
 def first(tree: PyTree) -> PyTree:
     """The first local device's values, as NumPy arrays."""
 

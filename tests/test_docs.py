@@ -1,0 +1,32 @@
+import pathlib
+import re
+
+import pytest
+
+import tsa_jax
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_readme_example_runs_and_improves_on_maml():
+    (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
+    names = {"__name__": __name__}
+    exec(code, names)
+    single = tsa_jax.evaluate(*(names[n] for n in ("maml", "theta", "tasks", "mse")), episodes=1000)
+    gain = tsa_jax.estimate(single.per_episode - names["result"].per_episode)
+    assert gain.mean > gain.ci95
+    assert len(set(names["result"].clusters)) == 5
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_exported_name_is_documented():
+    page = (ROOT / "docs" / "python.md").read_text()
+    modules = (tsa_jax, tsa_jax.learners, tsa_jax.models, tsa_jax.data, tsa_jax.signatures)
+    names = {name for module in modules for name in module.__all__} - {"__version__"}
+    assert [name for name in sorted(names) if not re.search(rf"[`.]{name}[`(]", page)] == []
