@@ -57,7 +57,7 @@ def draw(title: str, singles: Mapping[str, Record], runs: Mapping[int, Record], 
         axes.axhline(level, ls="--", color=colour, label=name)
         axes.axhspan(level - width, level + width, color=colour, alpha=0.12, linewidth=0)
     axes.set(title=title, xlabel="Clusters m", ylabel=metric_name(metric), xticks=list(runs))
-    axes.legend()
+    axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3)
 
 
 def run(study: Study, settings: list[Setting], values: flags.FlagValues) -> None:

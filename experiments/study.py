@@ -216,7 +216,7 @@ def main(
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(sys.modules[run.__module__].__doc__)
         for flag in (values[name] for name in values):
-            print(f"  --{flag.name:12}{flag.help} Default: {flag.default_as_str}.")
+            print(f"  --{flag.name:15}{flag.help} Default: {flag.default_as_str}.")
         print(f"\nOther flags of `tsa-jax train` go to every run. --dataset is {dataset} if unset.")
         return
     cli_flags.define_settings(values, [name for name in FIELDS if name not in _PLANNED])

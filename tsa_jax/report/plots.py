@@ -157,8 +157,8 @@ def _model_name(label: str) -> str:
 
 
 def _label_colours(labels: Sequence[str]) -> dict[str, str]:
-    """TSA has the same colour in every panel."""
-    ordered = sorted(labels, key=lambda label: not label.upper().startswith("TSA"))
+    """TSA and its control have the same colours in every panel."""
+    ordered = sorted(labels, key=lambda x: (x[:3].lower() != "tsa", x.lower() != "control"))
     return dict(zip(ordered, itertools.cycle(_COLOURS)))
 
 
