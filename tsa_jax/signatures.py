@@ -22,20 +22,30 @@ def weights(learner: Learner) -> Signature:
 
     They are measured from the start, which leaves distances as they are and keeps precision.
     """
+    return lambda params, key, support: ravel_pytree(_changes(learner, params, key, support))[0]
+
+
+def magnitude(learner: Learner) -> Signature:
+    """The log size of each weight's change. Sign-free; a learner of one step is enough.
+
+    The logs are centred on their mean, which says how hard a task is and not what kind it is.
+    Arrays that adaptation leaves alone count as zeros.
+    """
 
     def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
-        adapted = learner.adapt(params, key, support)
-        if not isinstance(adapted, Adapted):
-            raise UserError("TSA needs a gradient-based learner, whose adapt returns an Adapted.")
-        return ravel_pytree(jax.tree.map(jnp.subtract, adapted.params, params))[0]
+        changes = jax.tree.leaves(_changes(learner, params, key, support))
+        moved = jnp.concatenate([jnp.full(x.size, jnp.any(x != 0)) for x in changes])
+        logs = jnp.where(moved, jnp.log(jnp.abs(ravel_pytree(changes)[0]) + 1e-6), 0)
+        return jnp.where(moved, logs - logs.sum() / jnp.maximum(moved.sum(), 1), 0)
 
     return signature
 
 
-def magnitude(learner: Learner) -> Signature:
-    """The log size of each weight's change. Sign-free; a learner of one step is enough."""
-    change = weights(learner)
-    return lambda params, key, support: jnp.log(jnp.abs(change(params, key, support)) + 1e-6)
+def _changes(learner: Learner, params: PyTree, key: jax.Array, support: Batch) -> PyTree:
+    adapted = learner.adapt(params, key, support)
+    if not isinstance(adapted, Adapted):
+        raise UserError("TSA needs a gradient-based learner, whose adapt returns an Adapted.")
+    return jax.tree.map(jnp.subtract, adapted.params, params)
 
 
 def moments(statistics: Callable[[PyTree, jax.Array], PyTree]) -> Signature:

@@ -48,7 +48,8 @@ def test_magnitude_ignores_the_sign_of_the_update_and_weights_does_not():
     change = 0.1 * 2 * support.inputs.T @ support.targets / 40
     weights, magnitude = signatures.weights(one_step), signatures.magnitude(one_step)
     assert_trees_close(weights(ORIGIN, KEY, negated), -change[:, 0], rtol=1e-4)
-    assert_trees_close(magnitude(ORIGIN, KEY, negated), np.log(np.abs(change[:, 0]) + 1e-6), 1e-4)
+    logs = np.log(np.abs(change[:, 0]) + 1e-6)
+    assert_trees_close(magnitude(ORIGIN, KEY, negated), logs - logs.mean(), 1e-4)
     nothing = support._replace(targets=0 * support.targets)
     assert np.isfinite(magnitude(ORIGIN, KEY, nothing)).all()
 

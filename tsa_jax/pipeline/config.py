@@ -117,6 +117,7 @@ class Config:
     def _conflicts(self) -> list[tuple[bool, str]]:
         family = ", ".join(MAML_FAMILY)
         prototype, images = self.head == "prototype", not self.regression
+        head_only = self.base_method == "anil" or self.frozen_blocks == self.depth
         return [
             (not self.dataset, "--dataset is empty. Give a name or a path, or leave it out."),
             (
@@ -155,10 +156,8 @@ class Config:
                 "--signature=moments needs a network with batch norm. Use --signature=weights.",
             ),
             (
-                self.clustered
-                and self.signature == "moments"
-                and self.base_method not in MAML_FAMILY,
-                f"--signature=moments works over {family}. Use --signature=magnitude.",
+                self.clustered and prototype and head_only and self.signature != "moments",
+                "Here only the prototypes adapt, so no weights change. Use --signature=moments.",
             ),
             (
                 self.control and not self.clustered,

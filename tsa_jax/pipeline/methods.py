@@ -62,7 +62,9 @@ def signature(config: Config) -> Signature:
     if config.signature == "weights":
         whole = signatures.weights(adapting_for(config, config.signature_steps))
     elif config.signature == "magnitude":
-        whole = signatures.magnitude(adapting_for(config, 1))
+        # Reptile adapts by Adam, whose first step has the same size for every weight.
+        steps = config.inner_steps if config.base_method == "reptile" else 1
+        whole = signatures.magnitude(adapting_for(config, steps))
     else:
         whole = signatures.moments(functools.partial(_statistics, config))
     if config.signature_size:

@@ -133,7 +133,7 @@ def _fast_images(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
         "cluster_steps": 1000,
         "clusters": AUTO,
         "cluster_tasks": 900,
-        "signature": "magnitude",
+        "signature": "moments",
         "routing_steps": 3,
         "gather": 1,
         "val_episodes": min(s.get("episodes", 200), 200),
@@ -159,7 +159,7 @@ def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     if s.get("head", "prototype") == "linear":
         return recipe | {"inner_lr": 0.1}
     recipe |= {"head": "prototype", "frozen_blocks": s.get("depth", Config.depth) - 1}
-    recipe |= {"inner_lr": 0.1, "signature": "moments"}
+    recipe |= {"inner_lr": 0.1, "outer_lr": 5e-4}
     if s.get("warm_steps", warm_steps):
         recipe["bn_mode"] = "stored"
     return recipe

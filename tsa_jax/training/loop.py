@@ -136,7 +136,7 @@ def train(
                         means = {k: float(np.mean([w[k] for w in at.window])) for k in metrics}
                         report(at.step, means)
                         at.window = []
-                        shown = {"loss": means["loss"], "best_val": at.best_score}
+                        shown = {**means, "best_val": at.best_score}
                         bar.set_postfix({k: v for k, v in shown.items() if v is not None}, False)
                 bar.update(count)
                 if stop:
