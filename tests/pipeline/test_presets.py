@@ -8,7 +8,9 @@ from tsa_jax.pipeline.config import METHODS
 
 @pytest.fixture(scope="module")
 def data():
-    return dataset_from_arrays(np.random.default_rng(0).integers(0, 256, (360, 4, 4, 3), np.uint8), np.arange(360) % 30)
+    return dataset_from_arrays(
+        np.random.default_rng(0).integers(0, 256, (360, 4, 4, 3), np.uint8), np.arange(360) % 30
+    )
 
 
 def complete(datasets, **given):

@@ -6,7 +6,7 @@ import os
 import pathlib
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from absl import flags
 
@@ -39,7 +39,7 @@ def _string(values: flags.FlagValues, name: str, text: str) -> None:
 def _required(values: flags.FlagValues, name: str) -> str:
     if not values[name].value:
         raise UserError(f"--{name} is required: {values[name].help}")
-    return values[name].value
+    return str(values[name].value)
 
 
 def _define_source(values: flags.FlagValues) -> None:
@@ -161,7 +161,7 @@ def _report(values: flags.FlagValues, arguments: list[str]) -> None:
 def _define_distance(values: flags.FlagValues) -> None:
     _string(values, "workdir", "The directory of a trained run.")
     _string(values, "output", "A JSON file for the estimates.")
-    where = {"flag_values": values}
+    where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_integer("episodes", 100, "Validation tasks for each domain.", 2, **where)
     flags.DEFINE_integer("steps", 100, "Steps towards each task's optimum.", 1, **where)
 

@@ -27,7 +27,7 @@ def define_settings(values: flags.FlagValues, names: Iterable[str]) -> None:
         text, choices = field.metadata["help"], field.metadata["choices"]
         if choices and name != "clusters":
             text += f" One of: {', '.join(choices)}."
-        special = {
+        special: dict[str, Any] = {
             "dataset": flags.DEFINE_multi_string,
             "hidden": flags.DEFINE_list,
             "clusters": flags.DEFINE_string,
@@ -38,7 +38,8 @@ def define_settings(values: flags.FlagValues, names: Iterable[str]) -> None:
 
 def given_settings(values: flags.FlagValues) -> dict[str, Any]:
     """The settings whose flags were given, as `Config` takes them."""
-    given = {name: values[name].value for name in FIELDS if name in values and values[name].present}
+    names = [name for name in FIELDS if name in values and values[name].present]
+    given: dict[str, Any] = {name: values[name].value for name in names}
     if "dataset" in given:
         given["dataset"] = tuple(
             part.strip()

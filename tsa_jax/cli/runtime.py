@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+from typing import Any
 
 import jax
 from absl import flags
@@ -23,7 +24,7 @@ _PATIENCE = (
 
 def define_flags(values: flags.FlagValues) -> None:
     """Defines the flags that say where a command runs."""
-    where = {"flag_values": values}
+    where: dict[str, Any] = {"flag_values": values}
     flags.DEFINE_string("coordinator", None, "HOST:PORT of process 0, for several hosts.", **where)
     flags.DEFINE_integer("num_processes", None, "How many processes take part.", 1, **where)
     flags.DEFINE_integer("process_id", None, "This process's number, from 0.", 0, **where)

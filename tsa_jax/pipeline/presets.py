@@ -157,7 +157,7 @@ def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     recipe: Settings = {"warm_steps": warm_steps, "steps": steps, "cluster_steps": steps}
     recipe |= {"norm_scale": True, "inner_steps": 3, "test_steps": 3}
     if s.get("head", "prototype") == "linear":
-        return recipe | {"inner_lr": 0.1}
+        return recipe | {"inner_lr": 0.1, "outer_lr": 3e-3}
     recipe |= {"head": "prototype", "frozen_blocks": s.get("depth", Config.depth) - 1}
     recipe |= {"inner_lr": 0.1, "outer_lr": 5e-4}
     if s.get("warm_steps", warm_steps):
