@@ -66,7 +66,7 @@ class _Waiting(NamedTuple):
 
     optimizer: PyTree
     grads: PyTree
-    count: jax.Array
+    tasks: jax.Array
 
 
 def cluster_update(
@@ -96,7 +96,7 @@ def cluster_update(
     def update_cluster(
         start: PyTree, waiting: _Waiting, grads: PyTree, count: jax.Array, scale: jax.Array
     ) -> tuple[PyTree, _Waiting]:
-        grads, count = jax.tree.map(jnp.add, (waiting.grads, waiting.count), (grads, count))
+        grads, count = jax.tree.map(jnp.add, (waiting.grads, waiting.tasks), (grads, count))
         mean = jax.tree.map(lambda total: total / jnp.maximum(count, 1), grads)
         moved = _apply(optimizer, TrainState(start, waiting.optimizer), mean, scale)
         emptied = jax.tree.map(jnp.zeros_like, (grads, count))
