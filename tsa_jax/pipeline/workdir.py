@@ -42,6 +42,14 @@ class Workdir:
     @contextlib.contextmanager
     def claimed(self, data: sources.ClassLists) -> Iterator[None]:
         """Locks the directory, after checking that it is new or holds this same run."""
+        ours = {k: v for k, v in self.config.to_dict().items() if k not in ("dataset", "data_dir")}
+        ours["dataset"] = [record["fingerprint"] for record in data] or self.config.dataset
+        leaders = parallel.from_leader(lambda: ours)
+        if differing := [name for name in ours if ours[name] != leaders[name]]:
+            raise UserError(
+                f"This host's --{differing[0]} differs from process 0's. Give every host the same "
+                "flags and data."
+            )
         with contextlib.ExitStack() as stack:
             parallel.from_leader(lambda: self._claim(stack, data))
             yield

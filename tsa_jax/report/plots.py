@@ -53,6 +53,7 @@ _STYLE: Any = {
 _WIDTH, _HEIGHT = 4.2, 3.0  # Of a panel in a PNG, in inches.
 _LONGEST_NAME = 32
 _MOST_POINTS = 1500
+_MOST_LABELS = 16
 
 
 def svg(panel: Panel, width: float = 3.5, height: float = 2.8) -> bytes:
@@ -240,8 +241,12 @@ def _usage(usage: dict[str, list[float]], axes: Axes) -> None:
     domains, clusters = shares.shape
     edges = np.arange(clusters + 1) - 0.5, np.arange(domains + 1) - 0.5
     axes.grid(False)
-    axes.pcolormesh(*edges, shares, cmap="Blues", vmin=0, vmax=100, edgecolors="white", lw=1)
-    if clusters <= 16 and domains <= 16:
+    numbered = clusters <= _MOST_LABELS and domains <= _MOST_LABELS
+    style: dict[str, Any] = {"vmax": 100, "edgecolors": "white", "lw": 1} if numbered else {}
+    mesh = axes.pcolormesh(*edges, shares, cmap="Blues", vmin=0, **style)
+    if not numbered:
+        axes.figure.colorbar(mesh, ax=axes)
+    else:
         for (row, column), share in np.ndenumerate(shares):
             colour, size = "white" if share > 55 else "black", 9 if clusters <= 8 else 7
             axes.text(column, row, f"{share:.0f}", ha="center", va="center", c=colour, size=size)
@@ -264,7 +269,7 @@ def _signature_map(points: dict[str, list[Any]], by: str, axes: Axes) -> None:
         dots = [(str(g), Line2D([], [], marker="o", ms=5, ls="", c=colours[g])) for g in groups]
         below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "columnspacing": 0.8}
         _legend(axes, dots, ncols=6 if by == "cluster" else 3, handletextpad=0, **below)
-    else:  # Colours repeat, so each group is named where it lies.
+    elif len(groups) <= _MOST_LABELS:  # Colours repeat, so each group is named where it lies.
         for group in groups:
             across, up = np.median(np.array(points["xy"])[np.array(points[by]) == group], axis=0)
             box = {"facecolor": "white", "alpha": 0.7, "linewidth": 0, "pad": 0.5}
