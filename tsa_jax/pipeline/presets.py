@@ -107,11 +107,11 @@ def _paper_regression() -> Settings:
 
 def _fast_regression(s: Settings) -> Settings:
     return {
-        "steps": 1000 if s["method"].startswith("tsa_") else 11_000,
+        "steps": 1000 if s["method"].startswith("tsa_") else 9000,
         "schedule": "constant" if s["method"].startswith("tsa_") else "cosine",
         "outer_lr": 6e-3,
-        "cluster_steps": min(10_000, 10 * (s.get("steps") or 1000)),  # A short run stays short.
-        "clusters": min(64, s.get("cluster_tasks", 64)),
+        "cluster_steps": min(8000, 8 * (s.get("steps") or 1000)),  # A short run stays short.
+        "clusters": min(128, s.get("cluster_tasks", 128)),
         "cluster_tasks": 2000,
         "routing": "centroids" if "signature" in s else "support_loss",
         "routing_steps": 5 if s.get("routing") == "initializations" else 0,

@@ -1,0 +1,66 @@
+"""Files that each format version wrote must open, whole, for good. Never regenerate a sample."""
+
+import json
+import pathlib
+import shutil
+
+import numpy as np
+import pytest
+
+import tsa_jax
+from tests.toys import class_image
+from tsa_jax.pipeline import model_file, results, workdir
+from tsa_jax.pipeline.run import run_training
+from tsa_jax.pipeline.summary import summarize
+from tsa_jax.report import write_report
+from tsa_jax.training import checkpoints
+
+SAMPLES = pathlib.Path(__file__).parent / "stored" / "v1"
+
+
+def test_a_stored_run_resumes_from_its_checkpoints_to_its_stored_results(tmp_path):
+    expected = results.read_results(SAMPLES / "run")
+    run = shutil.copytree(SAMPLES / "run", tmp_path / "run")
+    for name in ("results.json", "model.safetensors", "first_phase.safetensors"):
+        (run / name).unlink()
+    shutil.rmtree(run / "checkpoints" / "tsa" / "8")
+    found = run_training(run, workdir.read_settings(run)["config"])
+    assert not list(run.glob("checkpoints/*/*.damaged"))
+    np.testing.assert_allclose(found["per_episode"], expected["per_episode"], rtol=1e-3)
+    assert found["control"]["mean"] == pytest.approx(expected["control"]["mean"], rel=1e-3)
+    assert found["usage"] == expected["usage"]
+
+
+def test_stored_results_are_summarized_and_reported(tmp_path):
+    stored = results.read_results(SAMPLES / "run")
+    assert f"{stored['mean']:.3f}" in summarize(stored)
+    write_report([str(SAMPLES / "run")], str(tmp_path / "report.html"))
+    assert f"{stored['mean']:.3f}" in (tmp_path / "report.html").read_text()
+
+
+def test_a_stored_export_gives_its_stored_answers():
+    support = {str(number): [class_image(number, 0)] for number in range(3)}
+    found = tsa_jax.load(SAMPLES / "export.safetensors").predict(support, class_image(7, 0))
+    expected = json.loads((SAMPLES / "export_answers.json").read_text())
+    assert found.cluster == expected["cluster"]
+    np.testing.assert_allclose(found.probabilities, expected["probabilities"], rtol=1e-3)
+
+
+def test_a_stored_warm_start_opens():
+    warm = model_file.read_model(SAMPLES / "warm_start.safetensors", warm=True).params
+    assert warm["weights"]["block1"]["kernel"].shape == (3, 3, 4, 4)
+    assert (warm["stats"]["block0"]["var"] > 0).all()
+
+
+def test_files_from_a_newer_version_are_refused_and_left_alone(tmp_path, monkeypatch):
+    for module in (results, model_file, checkpoints):
+        monkeypatch.setattr(module, "FORMAT_VERSION", 0)
+    saved = shutil.copytree(SAMPLES / "run" / "checkpoints" / "meta", tmp_path / "meta")
+    for read in (
+        lambda: results.read_results(SAMPLES / "run"),
+        lambda: tsa_jax.load(SAMPLES / "export.safetensors"),
+        tsa_jax.Checkpoints(saved).notes,
+    ):
+        with pytest.raises(tsa_jax.UserError, match="newer"):
+            read()
+    assert sorted(path.name for path in saved.iterdir()) == ["4", "8"]
