@@ -24,7 +24,7 @@ from tsa_jax.cli import runtime
 from tsa_jax.data import RegressionTasks
 from tsa_jax.models import MLP, ConvNet
 
-_TASKS = flags.DEFINE_list("tasks", ["2500", "5000", "10000"], "Numbers of tasks to cluster.")
+_TASKS = flags.DEFINE_list("tasks", ["1000", "2500", "10000"], "Numbers of tasks to cluster.")
 _INNER_STEPS = flags.DEFINE_integer("inner_steps", 50, "For the rematerialization test.")
 
 
