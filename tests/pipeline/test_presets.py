@@ -51,6 +51,14 @@ def test_every_method_builds_under_the_paper_preset(data, method):
     assert methods.param_shapes(c, False)
 
 
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("method", ["reptile", "tsa_reptile"])
+def test_reptile_keeps_its_outer_step_of_one(data, method, preset):
+    given = {"method": method, "preset": preset}
+    for c in (complete([data], **given), presets.resolve(given)[0]):
+        assert (c.optimizer, c.outer_lr, c.cluster_lr) == ("sgd", 1, 1)
+
+
 def test_a_control_is_the_default_only_for_the_demo():
     assert presets.resolve({})[0].control
     assert not presets.resolve({"dataset": ("regression5",)})[0].control

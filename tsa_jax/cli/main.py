@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from absl import flags
@@ -99,6 +100,13 @@ def _set_up_messages() -> None:
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax logs its every move there.
+    sys.unraisablehook = _report_unraisable
+
+
+def _report_unraisable(failure: Any) -> None:
+    # When Orbax gives up on a damaged checkpoint, its other reads finish with nobody listening.
+    if str(failure.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(failure)
 
 
 def _fail(message: str, status: int) -> int:

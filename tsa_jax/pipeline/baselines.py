@@ -183,7 +183,7 @@ def quick_settings(method: str, *, regression: bool, ways: int, shots: int) -> d
     """Overrides of `reference_settings` with which a method learns in a few minutes."""
     if method not in BUILDERS:
         return {}
-    outer = {} if method == "reptile" else {"outer_lr": 3e-3, "schedule": "cosine"}
+    outer = {"outer_lr": 1.0 if method == "reptile" else 3e-3, "schedule": "cosine"}
     if regression:
         common = dict(outer, hidden=(40, 40), queries=15, meta_batch=24, inner_clip=10.0)
         rate = {"inner_lr": 0.003} if method in ("hsml", "mmaml") else {}
