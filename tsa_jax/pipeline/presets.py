@@ -160,6 +160,9 @@ def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
         return recipe | {"inner_lr": 0.1, "outer_lr": 3e-3}
     recipe |= {"head": "prototype", "frozen_blocks": s.get("depth", Config.depth) - 1}
     recipe |= {"inner_lr": 0.1, "outer_lr": 5e-4}
+    frozen = s.get("frozen_blocks", recipe["frozen_blocks"])
+    if not s["method"].endswith("anil") and frozen < s.get("depth", Config.depth):
+        recipe["signature"] = "magnitude"  # It needs a block that adapts.
     if s.get("warm_steps", warm_steps):
         recipe["bn_mode"] = "stored"
     return recipe
