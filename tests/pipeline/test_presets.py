@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 
+from tsa_jax import Clustered, Task, cluster_update
 from tsa_jax.data import dataset_from_arrays
-from tsa_jax.pipeline import methods, presets
+from tsa_jax.pipeline import methods, networks, presets
 from tsa_jax.pipeline.config import METHODS
 
 
@@ -63,3 +65,22 @@ def test_a_control_is_the_default_only_for_the_demo():
     assert presets.resolve({})[0].control
     assert not presets.resolve({"dataset": ("regression5",)})[0].control
     assert not presets.resolve({"method": "maml"})[0].control
+
+
+@pytest.mark.parametrize("preset", ["fast", "paper"])
+@pytest.mark.parametrize("method", [m for m in METHODS if m.startswith("tsa_")])
+def test_tsa_over_every_base_has_a_signature_and_a_step(data, method, preset):
+    c = complete([data], method=method, preset=preset, depth=2, image_size=4, dtype="bfloat16")
+    base, support = methods.base_learner(c), networks.blank_support(c)
+    update = cluster_update(base, methods.route(c), methods.optimizer(c, c.cluster_lr))
+
+    def step(key):
+        start = base.init(key, support)
+        signature = methods.signature(c)(start, key, support)
+        starts, centroids = jax.tree.map(lambda x: x[None].repeat(2, 0), (start, signature))
+        batch = jax.tree.map(lambda x: x[None], (key, Task(support, support)))
+        return starts, update.step(update.init(Clustered(starts, start, centroids)), *batch)[0]
+
+    before, after = jax.eval_shape(step, jax.random.key(0))
+    assert after.params.initializations == before
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(before)} == {"float32"}
