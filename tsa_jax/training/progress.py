@@ -18,6 +18,5 @@ def bar(label: str | None, total: int, unit: str, done: int = 0) -> Any:
         disable=label is None or not parallel.is_leader(),
         mininterval=0.2 if sys.stderr.isatty() else 20,
         maxinterval=60,
-        smoothing=0.05,
         dynamic_ncols=True,
     )
