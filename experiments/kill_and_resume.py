@@ -23,11 +23,11 @@ _SEED = flags.DEFINE_integer("seed", 0, "Seeds the moments.")
 _SETTINGS = (
     "--image_size=8 --filters=4 --depth=2 --ways=3 --shots=2 --queries=2 --clusters=2 --control "
     "--warm_steps=600 --warm_batch=32 --steps=600 --cluster_steps=600 --cluster_tasks=2000 "
-    "--episodes=2000 --val_episodes=20 --checkpoint_every=50"
+    "--episodes=2000 --val_episodes=20 --checkpoint_every=50 --cluster_warm_steps=600"
 )
 _PHASES = (
     *("Warm start", "Training maml", "Clustering: signatures", "Clustering: group means"),
-    *("Training tsa_maml", "Training control", "Scoring"),
+    *("Warming tsa_maml", "Training tsa_maml", "Warming control", "Training control", "Scoring"),
 )
 
 
@@ -61,7 +61,8 @@ def main(_: list[str]) -> None:
             for phase in sorted(rng.choices(range(len(_PHASES)), k=_KILLS.value - kills)):
                 process = processes.start(command(workdir), log)
                 processes.wait_for(process, lambda: reached() >= phase)  # noqa: B023
-                time.sleep(rng.uniform(0, 0.3 if "Training" not in _PHASES[phase] else 3))
+                long = _PHASES[phase].startswith(("Training", "Warming"))
+                time.sleep(rng.uniform(0, 3 if long else 0.3))
                 if processes.stop(process) >= 0:
                     break
                 kills += 1

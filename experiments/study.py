@@ -33,7 +33,8 @@ ALL_SETTINGS = "5x1,5x5,10x1,10x5"
 MISSING = "n/a"
 _PLANNED = ("method", "ways", "shots", "init_from", "warm_from")
 _CLUSTER_PHASE = (
-    *("clusters", "cluster_tasks", "cluster_steps", "cluster_lr", "control", "gather"),
+    *("clusters", "cluster_tasks", "cluster_warm_steps", "cluster_steps", "cluster_lr"),
+    *("control", "gather"),
     *("signature", "signature_steps", "signature_size", "routing", "routing_steps"),
 )
 _log = logging.getLogger("tsa_jax.experiments")
@@ -140,6 +141,7 @@ def scaled(config: Config, scale: float) -> dict[str, int]:
     rules |= {"validations": (root, 1), "val_episodes": (root, 10)}
     if config.clustered:
         rules |= {"cluster_steps": (scale, 1), "cluster_tasks": (scale, 100)}
+        rules |= {"cluster_warm_steps": (scale, 1)}
     return {
         name: max(round(full * factor), min(least, full))
         for name, (factor, least) in rules.items()

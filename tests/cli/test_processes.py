@@ -23,7 +23,8 @@ REGRESSION = (
 IMAGES = (
     "--image_size=8 --filters=4 --depth=1 --ways=3 --shots=2 --queries=2 --inner_steps=1 "
     "--warm_steps=60 --warm_batch=32 --steps=30 --cluster_steps=30 --clusters=2 --cluster_tasks=19 "
-    "--episodes=9 --val_episodes=4 --validations=1 --checkpoint_every=10 --control --cpu_devices=1"
+    "--episodes=9 --val_episodes=4 --validations=1 --checkpoint_every=10 --control --cpu_devices=1 "
+    "--cluster_warm_steps=120"
 )
 
 
@@ -109,6 +110,7 @@ def test_kills_in_every_phase_and_while_saving_change_nothing(tmp_path):
         lambda: (saved / "warm_start" / "10").exists() and any(saved.glob("*/*tmp*")),
         (saved / "meta" / "10").exists,
         lambda: "group means" in log.read_text(errors="replace"),
+        (saved / "tsa_warm_1" / "10").exists,
         (saved / "tsa" / "10").exists,
         (saved / "control" / "10").exists,
         lambda: "Scoring" in log.read_text(errors="replace"),

@@ -5,7 +5,7 @@ import pytest
 
 from tsa_jax.data import ImageTasks, dataset_from_arrays, draws
 from tsa_jax.data.episodes import smallest_class
-from tsa_jax.data.supervised import LabelledImages
+from tsa_jax.data.supervised import LabelledImages, PooledImages
 from tsa_jax.errors import UserError
 
 
@@ -140,3 +140,32 @@ def test_labelled_batches_cover_each_domain_in_epochs():
     assert drawn[:n] != drawn[n : 2 * n]
     again = LabelledImages(datasets, batch=7, seed=0).sample("train", np.array([17]))
     np.testing.assert_array_equal(again.inputs[0], batch.inputs[17])
+
+
+def test_a_tasks_classes_are_those_of_its_images():
+    datasets = [tagged(), tagged([4] * 25, domain=1)]
+    tasks, indices = ImageTasks(datasets, ways=3, shots=1, queries=1, seed=4), np.arange(5, 45)
+    names = [(d, name) for d, dataset in enumerate(datasets) for name in dataset.classes("train")]
+    classes, _, domains = tags(tasks.sample("train", indices).support.inputs).reshape(3, -1)
+    assert [names[n] for n in tasks.classes("train", indices).ravel()] == [
+        (d, str(c)) for d, c in zip(domains, classes, strict=True)
+    ]
+    assert tasks.classes("train", np.array([7])).tolist() == [
+        tasks.classes("train", indices)[2].tolist()
+    ]
+
+
+def test_pooled_batches_draw_classes_in_proportion_and_all_their_images():
+    datasets = [tagged(), tagged([4] * 25, domain=1), tagged(domain=2)]
+    names = [(d, name) for d, dataset in enumerate(datasets) for name in dataset.classes("train")]
+    second = len(datasets[0].classes("train"))
+    source = PooledImages(datasets, np.array([[second, 2], [2, 2]]), batch=40)
+    batch = source.sample("train", np.arange(100))
+    classes, numbers, domains = tags(batch.inputs).reshape(3, -1)
+    assert source.num_classes == 2
+    assert [names[[2, second][t]] for t in batch.targets.ravel()] == [
+        (d, str(c)) for d, c in zip(domains, classes, strict=True)
+    ]
+    assert batch.targets.mean() == pytest.approx(0.25, abs=0.03)  # Four deviations.
+    assert [set(numbers[domains == d]) for d in (0, 1)] == [set(range(6)), set(range(4))]
+    np.testing.assert_array_equal(source.sample("train", np.array([9])).inputs[0], batch.inputs[9])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tsa_jax import Clustered, Task, cluster_update
+from tsa_jax import Clustered, Task, UserError, cluster_update
 from tsa_jax.data import dataset_from_arrays
 from tsa_jax.pipeline import methods, networks, presets
 from tsa_jax.pipeline.config import METHODS
@@ -37,6 +37,19 @@ def test_given_settings_win_and_carry_their_followers(data):
     assert (c.inner_steps, c.test_steps, c.cluster_lr) == (7, 7, 0.5)
     assert c.warm_steps <= 2 * presets._WARM_STEPS_PER_STEP and c.cluster_steps <= 2
     assert complete([data], inner_steps=7, test_steps=9).test_steps == 9
+
+
+def test_on_a_mixture_tsa_spends_most_supervised_steps_within_clusters(data):
+    many = [data] * 200
+    tsa, maml = complete(many), complete(many, method="maml")
+    assert (tsa.warm_steps, tsa.cluster_warm_steps) == (1500, 10_500)
+    assert (maml.warm_steps, maml.cluster_warm_steps) == (12_000, 0)
+    assert complete(many, warm_steps=10).cluster_warm_steps == 70
+    for c in (complete([data]), complete(many, warm_steps=0), complete(many, preset="paper")):
+        assert c.cluster_warm_steps == 0
+    for wrong in ({"warm_steps": 0}, {"method": "maml"}):
+        with pytest.raises(UserError, match="--cluster_warm_steps needs"):
+            complete(many, cluster_warm_steps=5, **wrong)
 
 
 @pytest.mark.parametrize("method", METHODS)

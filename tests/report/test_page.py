@@ -75,6 +75,14 @@ def test_curves_follow_on_and_survive_a_kill(tmp_path):
     ]
 
 
+def test_a_supervised_phase_after_clustering_has_its_place_on_the_axis(tmp_path):
+    found = tsa_results()
+    found["config"]["cluster_warm_steps"] = 500
+    (run,) = load_runs([write_run(tmp_path / "run", found, ("tsa_warm", "tsa"))])
+    plots.run_panels(run)["Validation score"](axes := Figure().subplots())
+    assert [line.get_xdata()[0] for line in axes.lines] == [70, 570]
+
+
 def test_runs_are_named_by_as_much_of_the_path_as_tells_them_apart(tmp_path):
     folders = [write_run(tmp_path / name, results([0, 1])) for name in ("a/x", "b/x", "b/y")]
     runs = load_runs([*folders, folders[0] + "/", folders[2] + "/results.json"])

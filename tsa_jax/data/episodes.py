@@ -91,11 +91,25 @@ class ImageTasks:
             batch(images[:, :support], self.shots), batch(images[:, support:], self.queries)
         )
 
+    def classes(self, split: str, indices: np.ndarray) -> np.ndarray:
+        """The class behind each label, `[tasks, ways]`, numbered one dataset after another."""
+        self.check([split])
+        indices, first = np.atleast_1d(indices), 0
+        numbers = np.empty((len(indices), self.ways), np.int64)
+        for domain, dataset in enumerate(self.datasets):
+            chosen, count = indices % len(self.datasets) == domain, len(dataset.classes(split))
+            keys = self._keys(split, indices[chosen])[0]
+            numbers[chosen] = first + draws.distinct(keys, count, self.ways)
+            first += count
+        return numbers
+
+    def _keys(self, split: str, indices: np.ndarray) -> np.ndarray:
+        """Three rows, which decide the tasks' classes, their images, and the augmentation."""
+        return draws.split(draws.keys(indices, self.seed, split, "episode"), 3).T
+
     def _draw(self, dataset: ImageDataset, split: str, indices: np.ndarray) -> np.ndarray:
         counts = dataset.counts(split)
-        class_keys, image_keys, augment_keys = draws.split(
-            draws.keys(indices, self.seed, split, "episode"), 3
-        ).T
+        class_keys, image_keys, augment_keys = self._keys(split, indices)
         classes = draws.distinct(class_keys, len(counts), self.ways)
         positions = draws.distinct(
             draws.split(image_keys, self.ways), counts[classes], self.shots + self.queries

@@ -38,10 +38,7 @@ class LabelledImages:
 
     def sample(self, split: str, indices: np.ndarray) -> Batch:
         """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32 class numbers."""
-        if split != "train":
-            raise UserError(f"Labelled batches hold training classes only, not {split!r}.")
-        first = np.atleast_1d(indices).astype(np.int64) * self.batch
-        places = first[:, None] + np.arange(self.batch)
+        places = _places(split, indices, self.batch)
         size = self.datasets[0].image_size
         images = np.empty((*places.shape, size, size, 3), np.uint8)
         labels = np.empty(places.shape, np.int32)
@@ -68,3 +65,47 @@ class LabelledImages:
     def _shuffle(self, domain: int, epoch: int) -> np.ndarray:
         examples = np.arange(self.datasets[domain].size("train"))
         return np.argsort(draws.keys(examples, self.seed, "epoch", domain, epoch))
+
+
+class PooledImages:
+    """Batches like `LabelledImages`'s, of classes in proportion to their places in a list.
+
+    Args:
+        pool: Training classes, numbered one dataset after another. They may repeat.
+
+    Attributes:
+        num_classes: The distinct classes of `pool`. Targets number them in order.
+    """
+
+    domains = ("all",)
+
+    def __init__(
+        self, datasets: Sequence[ImageDataset], pool: np.ndarray, *, batch: int, seed: int = 0
+    ) -> None:
+        self.datasets, self.batch, self.seed = as_mixture(datasets), batch, seed
+        self._classes, self._pool = np.unique(np.ravel(pool), return_inverse=True)
+        self._offsets = np.cumsum([0] + [len(d.classes("train")) for d in self.datasets])
+        self.num_classes = len(self._classes)
+
+    def sample(self, split: str, indices: np.ndarray) -> Batch:
+        """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32."""
+        places = _places(split, indices, self.batch)
+        keys = draws.split(draws.keys(places, self.seed, "pooled"), 3)
+        labels = self._pool[(draws.uniform(keys[..., 0]) * len(self._pool)).astype(np.int64)]
+        numbers, size = self._classes[labels], self.datasets[0].image_size
+        images = np.empty((*places.shape, size, size, 3), np.uint8)
+        for domain, dataset in enumerate(self.datasets):
+            first, end = self._offsets[domain : domain + 2]
+            chosen = (first <= numbers) & (numbers < end)
+            classes, (_, image_keys, augment_keys) = numbers[chosen] - first, keys[chosen].T
+            positions = draws.uniform(image_keys) * dataset.counts("train")[classes]
+            drawn = dataset.take("train", classes, positions.astype(np.int64))
+            images[chosen] = augment.shift_and_flip(drawn, augment_keys, dataset.mirror)
+        return Batch(augment.to_inputs(images), labels.astype(np.int32))
+
+
+def _places(split: str, indices: np.ndarray, batch: int) -> np.ndarray:
+    """A number for each image of these batches, `[len(indices), batch]`."""
+    if split != "train":
+        raise UserError(f"Labelled batches hold training classes only, not {split!r}.")
+    return np.atleast_1d(indices).astype(np.int64)[:, None] * batch + np.arange(batch)

@@ -86,6 +86,7 @@ class Config:
 
     clusters: int | str = _setting(5, "How many initializations, or 'auto'.", AUTO, least=1)
     cluster_tasks: int = _setting(10_000, "Training tasks to cluster.", least=1)
+    cluster_warm_steps: int = _setting(0, "Supervised steps after clustering, over all clusters.")
     cluster_steps: int = _setting(40_000, "Outer steps after clustering.")
     signature: str = _setting("weights", "What is clustered.", "weights", "magnitude", "moments")
     signature_steps: int = _setting(20, "Adaptation steps of the `weights` signature.", least=1)
@@ -142,6 +143,10 @@ class Config:
             (
                 self.warm_steps > 0 and self.base_method not in MAML_FAMILY,
                 f"--warm_steps works with {family} and TSA over them.",
+            ),
+            (
+                self.cluster_warm_steps > 0 and not (self.clustered and self.warm_steps > 0),
+                "--cluster_warm_steps needs a TSA method and a warm start (--warm_steps).",
             ),
             (
                 self.frozen_blocks > self.depth,

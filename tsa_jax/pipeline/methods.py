@@ -73,9 +73,14 @@ def signature(config: Config) -> Signature:
 
 
 def _statistics(config: Config, params: PyTree, inputs: jax.Array) -> PyTree:
+    return as_model(networks.network(config, None)).apply(conv_blocks(params), inputs)[1]
+
+
+def conv_blocks(params: PyTree) -> PyTree:
+    """The convolutional blocks among a gradient-based learner's parameters, by name."""
     weights = params["weights"]
-    blocks = {**weights["body"], **weights["head"]} if "body" in weights else weights
-    return as_model(networks.network(config, None)).apply(blocks, inputs)[1]
+    layers = {**weights["body"], **weights["head"]} if "body" in weights else weights
+    return {name: block for name, block in layers.items() if name != "head"}
 
 
 def route(config: Config) -> Route:

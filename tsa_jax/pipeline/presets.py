@@ -12,7 +12,8 @@ from tsa_jax.pipeline import baselines, sources
 from tsa_jax.pipeline.config import AUTO, MAML_FAMILY, Config, check_setting
 
 Settings = dict[str, Any]
-_WARM_STEPS_PER_STEP = 30
+_WARM_STEPS_PER_STEP, _FEWEST_WARM_STEPS = 30, 600
+_WARM_SHARE = 8  # On a mixture, TSA takes one supervised step in this many before it clusters.
 
 
 def resolve(given: Mapping[str, Any]) -> tuple[Config, tuple[ImageDataset, ...]]:
@@ -149,12 +150,14 @@ def _most_queries(s: Settings, datasets: Sequence[ImageDataset]) -> int:
 def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     """A supervised warm start, then a short stretch of meta-training with a prototype head."""
     images = sum(dataset.size("train") for dataset in datasets)
-    warm_steps = max(600, min(12_000, images * 40 // 128 // 100 * 100))
+    warm_steps = max(_FEWEST_WARM_STEPS, min(12_000, images * 40 // 128 // 100 * 100))
     steps = max(100, warm_steps // _WARM_STEPS_PER_STEP)
     if s.get("steps"):  # A short run stays short.
         steps = min(steps, s["steps"])
         warm_steps = min(warm_steps, _WARM_STEPS_PER_STEP * s["steps"])
     recipe: Settings = {"warm_steps": warm_steps, "steps": steps, "cluster_steps": steps}
+    if len(datasets) > 1 and s["method"].startswith("tsa_"):
+        recipe |= _split_warm_steps(s, warm_steps) | {"steps": min(steps, 100)}
     recipe |= {"norm_scale": True, "inner_steps": 3, "test_steps": 3}
     if s.get("head", "prototype") == "linear":
         return recipe | {"inner_lr": 0.1, "outer_lr": 3e-3}
@@ -166,3 +169,10 @@ def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     if s.get("warm_steps", warm_steps):
         recipe["bn_mode"] = "stored"
     return recipe
+
+
+def _split_warm_steps(s: Settings, total: int) -> Settings:
+    """Just enough supervised steps to tell tasks apart, and the rest within each cluster."""
+    shared = min(total, max(_FEWEST_WARM_STEPS, total // _WARM_SHARE))
+    most = (_WARM_SHARE - 1) * s.get("warm_steps", shared)  # A short run stays short.
+    return {"warm_steps": shared, "cluster_warm_steps": min(most, max(shared, total - shared))}

@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from tsa_jax.data import ImageDataset
+from tsa_jax.data import ImageDataset, ImageTasks
+from tsa_jax.errors import UserError
 from tsa_jax.files import write_atomically
 from tsa_jax.pipeline import diagnostics, methods, networks, presets, reuse, scoring, sources
 from tsa_jax.pipeline import workdir as files
+from tsa_jax.pipeline.cluster_warm import warm_clusters
 from tsa_jax.pipeline.config import AUTO, Config
 from tsa_jax.pipeline.results import RESULTS, Record
 from tsa_jax.pipeline.warm_start import graft, warm_start
@@ -112,7 +114,8 @@ class _Run:
                 "domain": [domains[i % len(domains)] for i in shown],
             },
         }
-        self.directory.write(files.CLUSTERING, {"clustering": record})
+        labels = found.labels.tolist()
+        self.directory.write(files.CLUSTERING, {"clustering": record, "labels": labels})
         self.directory.note_seconds("clustering", time.monotonic() - began)
         if config.clusters == AUTO:
             _log.info("Using %d cluster%s.", count, "s" * (count > 1))
@@ -122,6 +125,8 @@ class _Run:
         config = self.config
         if parallel.is_leader():  # The clustering is safely stored, so its signatures can go.
             shutil.rmtree(self.directory.path / "checkpoints" / "clustering", ignore_errors=True)
+        if config.cluster_warm_steps:
+            starts = self.directory.kept(files.CLUSTER_WARM, lambda: self.cluster_warm(starts))
         update = cluster_update(
             self.base,
             methods.route(config),
@@ -131,10 +136,31 @@ class _Run:
         )
         return self.train("tsa", config.method, update, learner, starts)
 
+    def cluster_warm(self, starts: Clustered) -> Clustered:
+        labels = (self.directory.read(files.CLUSTERING) or {}).get("labels")
+        if labels is None:
+            raise UserError(
+                f"{self.directory.path / files.CLUSTERING} is missing. Delete "
+                f"{files.CLUSTER_STARTS} beside it, and the tasks will be clustered again."
+            )
+        stack = self.warm("tsa_warm", self.config.method, starts.initializations, np.array(labels))
+        return starts._replace(initializations=stack)
+
+    def control_warm(self, start: PyTree) -> PyTree:
+        together = np.zeros(self.config.cluster_tasks, int)
+        stack = jax.tree.map(lambda x: x[None], start)
+        return jax.tree.map(lambda x: x[0], self.warm("control_warm", "control", stack, together))
+
+    def warm(self, phase: str, name: str, starts: PyTree, labels: np.ndarray) -> PyTree:
+        assert isinstance(self.tasks, ImageTasks)
+        return warm_clusters(self.directory, phase, name, self.tasks, starts, labels)
+
     def control_phase(self, start: PyTree, trained: Clustered) -> PyTree:
         config = self.config
         if len(trained.centroids) == 1:  # The same start, tasks and steps give the same weights.
             return jax.tree.map(lambda stack: stack[0], trained.initializations)
+        if config.cluster_warm_steps:
+            start = self.directory.kept(files.CONTROL_WARM, lambda: self.control_warm(start))
         optimizer = methods.optimizer(config, config.cluster_lr)
         update = meta_update(self.base, optimizer, task_chunk=config.task_chunk)
         return self.train("control", "control", update, self.base, start)

@@ -29,8 +29,10 @@ def _heading(config: Config, results: Record) -> str:
 
 def _budget(config: Config, results: Record) -> str:
     parts = [f"{config.warm_steps:,} supervised"] * (config.warm_steps > 0)
-    parts += [f"{config.steps:,} meta"] + [f"{config.cluster_steps:,} cluster"] * config.clustered
-    seconds = sum(s for phase, s in results.get("seconds", {}).items() if phase != "control")
+    parts += [f"{config.steps:,} meta"]
+    parts += [f"{config.cluster_warm_steps:,} cluster supervised"] * (config.cluster_warm_steps > 0)
+    parts += [f"{config.cluster_steps:,} cluster"] * config.clustered
+    seconds = sum(s for phase, s in results.get("seconds", {}).items() if "control" not in phase)
     took = f", {seconds / 60:.1f} minutes" if seconds else ""
     return f"Budget: {' + '.join(parts)} steps{took} (preset {config.preset})"
 

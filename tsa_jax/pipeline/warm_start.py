@@ -20,7 +20,7 @@ from tsa_jax.training.updates import meta_update
 from tsa_jax.types import Batch, Learner, Metrics, PyTree
 
 # Batch norm works within groups of this many images, whatever the number of devices.
-_GROUP = 32
+GROUP = 32
 _STATISTICS_GROUPS = 128
 _SMOOTHING, _WEIGHT_DECAY = 0.1, 0.05
 
@@ -32,7 +32,23 @@ def warm_start(
     log: Callable[[int, dict[str, float]], None],
 ) -> PyTree:
     """Returns the blocks' `weights`, their batch-norm `stats`, and the features' `centre`."""
-    images: Any = LabelledImages(datasets, batch=_GROUP, seed=config.seed)
+    images = LabelledImages(datasets, batch=GROUP, seed=config.seed)
+    return supervise(config, images, {}, config.warm_steps, checkpoints, log, "Warm start")
+
+
+def supervise(
+    config: Config,
+    images: Any,
+    blocks: PyTree,
+    steps: int,
+    checkpoints: Checkpoints,
+    log: Callable[[int, dict[str, float]], None],
+    label: str,
+) -> PyTree:
+    """One cycle of training on groups of labelled `images`, with a result like `warm_start`'s.
+
+    The classifier starts from `blocks`. Its head, and any block left out, start afresh.
+    """
     classifier = as_model(networks.network(config, images.num_classes))
 
     def loss(params: PyTree, key: jax.Array, group: Any) -> tuple[jax.Array, Metrics]:
@@ -52,17 +68,18 @@ def warm_start(
         weight_decay=_WEIGHT_DECAY,
         mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
     )
+    fresh = jax.device_get(jax.jit(learner.init)(jax.random.key(config.seed), example))
     params = loop.train(
         meta_update(learner, optimizer, task_chunk=config.task_chunk),
-        jax.device_get(jax.jit(learner.init)(jax.random.key(config.seed), example)),
+        {**fresh, **blocks},
         images,
-        steps=config.warm_steps,
-        meta_batch=config.warm_batch // _GROUP,
-        schedule=methods.schedule("one_cycle", config.warm_steps),
+        steps=steps,
+        meta_batch=config.warm_batch // GROUP,
+        schedule=methods.schedule("one_cycle", steps),
         seed=config.seed,
         checkpoints=checkpoints,
         log=log,
-        label="Warm start",
+        label=label,
     )
     weights = {name: block for name, block in params.items() if name != "head"}
     return {"weights": weights, **_statistics(config, weights, images)}

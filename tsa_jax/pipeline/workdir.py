@@ -22,10 +22,11 @@ SETTINGS, FLAGS, PICTURE = "settings.json", "flags.txt", "overview.png"
 CLUSTERING, SECONDS = "clustering.json", "seconds.json"
 WARM_START, FIRST_PHASE = "warm_start.safetensors", "first_phase.safetensors"
 CLUSTER_STARTS = "cluster_starts.safetensors"
+CLUSTER_WARM, CONTROL_WARM = "cluster_warm.safetensors", "control_warm.safetensors"
 MODEL, CONTROL = "model.safetensors", "control.safetensors"
 _OURS = (
     *(FLAGS, PICTURE, CLUSTERING, SECONDS, WARM_START, FIRST_PHASE, CLUSTER_STARTS, MODEL),
-    *(CONTROL, RESULTS, METRICS, "checkpoints", "tensorboard"),
+    *(CLUSTER_WARM, CONTROL_WARM, CONTROL, RESULTS, METRICS, "checkpoints", "tensorboard"),
 )
 # These change how or where a run is computed, but not what it computes.
 _FREE_TO_CHANGE = ("checkpoint_every", "data_dir", "remat", "task_chunk")

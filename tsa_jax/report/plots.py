@@ -28,6 +28,8 @@ _COLOURS = (
 _PHASES = {
     "warm_start": ("Warm start", "#009E73"),
     "meta": ("One initialization", "#777777"),
+    "control_warm": ("Control, supervised", _COLOURS[4]),
+    "tsa_warm": ("TSA, supervised", _COLOURS[5]),
     "control": ("Control", _COLOURS[1]),
     "tsa": ("TSA", _COLOURS[0]),
 }
@@ -210,7 +212,9 @@ def phase_starts(run: Run) -> dict[str, int]:
     config = run.results["config"]
     warm = config.get("warm_steps", 0)
     end = warm + config["steps"]
-    return {"warm_start": 0, "meta": warm, "control": end, "tsa": end}
+    last = end + config.get("cluster_warm_steps", 0)
+    starts = {"warm_start": 0, "meta": warm, "control_warm": end, "tsa_warm": end}
+    return starts | {"control": last, "tsa": last}
 
 
 def _learning_curves(run: Run, kind: str, title: str, axes: Axes) -> None:

@@ -99,6 +99,8 @@ def budget(results: Results) -> str:
     config = results["config"]
     phases = [f"{config['warm_steps']:,} supervised"] if config.get("warm_steps") else []
     phases.append(f"{config['steps']:,}")
+    if config.get("cluster_warm_steps"):
+        phases.append(f"{config['cluster_warm_steps']:,} supervised")
     if results["method"].startswith("tsa_"):
         phases.append(f"{config['cluster_steps']:,}")
     return " + ".join(phases)
