@@ -131,6 +131,12 @@ def test_convolution_under_vmap(float64, axes):
     assert_close(gradients(convolution.convolve_on_cpu), gradients(convolution.convolve))
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 1, 1), (2, 3, 2, 3), (1, 4, 5, 7), (2, 2, 3, 8)])
+def test_convolution_at_odd_and_even_widths_and_few_channels(float64, shape):
+    x, kernel = normal(0, *shape), normal(1, 3, 3, shape[-1], 5)
+    assert_close(*(run(f, x, kernel) for f in (convolution.convolve_on_cpu, convolution.convolve)))
+
+
 @pytest.mark.parametrize("shape", [(6, 32, 31, 3), (3, 47, 48, 8), (2, 1, 1, 8)])
 def test_kernel_gradient_in_chunks_and_on_one_pixel(float64, shape):
     x, kernel = normal(0, *shape), normal(1, 3, 3, shape[-1], 2)

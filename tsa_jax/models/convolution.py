@@ -28,6 +28,24 @@ def convolve_on_cpu(x: jax.Array, kernel: jax.Array) -> jax.Array:
     return _convolve(x + zero, kernel + zero)
 
 
+def _forward(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`convolve`. XLA's kernel is slow on few channels, so there this is one matrix product.
+
+    Each row of the product is a 3x4 patch, which gives two neighbouring pixels. Such patches
+    are copied two pixels at a time, and hold a third less than 3x3 ones.
+    """
+    n, h, w, c = x.shape
+    if c >= _FEW_CHANNELS:
+        return convolve(x, kernel)
+    half, filters = (w + 1) // 2, kernel.shape[-1]
+    pairs = jnp.pad(x, ((0, 0), (1, 1), (1, 1 + w % 2), (0, 0))).reshape(n, h + 2, half + 1, 2 * c)
+    shifts = [pairs[:, i : i + h, j : j + half] for i in range(3) for j in range(2)]
+    both = [jnp.pad(kernel, ((0, 0), (j, 1 - j), (0, 0), (0, 0))) for j in range(2)]
+    patches, matrix = jnp.concatenate(shifts, -1), jnp.concatenate(both, -1)
+    y = patches.reshape(-1, 12 * c) @ matrix.reshape(12 * c, -1)
+    return y.reshape(n, h, 2 * half, filters)[:, :, :w]
+
+
 def _kernel_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
     """`out[i, j, c, f]` sums, over pixels, `x[.., c]` shifted by (i, j) times `dy[.., f]`."""
     n, h, w, c = x.shape
@@ -74,7 +92,7 @@ def _input_gradient(dy: jax.Array, kernel: jax.Array) -> jax.Array:
     return _convolve(dy, kernel[::-1, ::-1].swapaxes(2, 3))
 
 
-_convolve: Binary = linear(convolve, _input_gradient, lambda dy, x: _correlate(x, dy))
+_convolve: Binary = linear(_forward, _input_gradient, lambda dy, x: _correlate(x, dy))
 _correlate: Binary = linear(
     _kernel_gradient, lambda dk, dy: _input_gradient(dy, dk), lambda dk, x: _convolve(x, dk)
 )
