@@ -4,6 +4,8 @@ import re
 import pytest
 
 import tsa_jax
+from tsa_jax import report, theory
+from tsa_jax.models import modes, modulated
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,5 +30,6 @@ def test_links_lead_somewhere(page):
 def test_every_exported_name_is_documented():
     page = (ROOT / "docs" / "python.md").read_text()
     modules = (tsa_jax, tsa_jax.learners, tsa_jax.models, tsa_jax.data, tsa_jax.signatures)
+    modules += (modulated, modes, theory, report)
     names = {name for module in modules for name in module.__all__} - {"__version__"}
     assert [name for name in sorted(names) if not re.search(rf"[`.]{name}[`(]", page)] == []

@@ -17,6 +17,8 @@ from tsa_jax.errors import UserError
 from tsa_jax.mapping import map_tasks
 from tsa_jax.types import Array, Clustered, Learner, LossFn, PyTree, Route, Task
 
+__all__ = ["Bounds", "distance_to_optimum", "mean_squared_distance"]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bounds:

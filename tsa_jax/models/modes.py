@@ -13,6 +13,8 @@ from tsa_jax.mapping import map_tasks
 from tsa_jax.models.model import Model
 from tsa_jax.types import PyTree
 
+__all__ = ["answer", "remember"]
+
 BN_MODES = ("transductive", "support_plus_one", "support")
 
 

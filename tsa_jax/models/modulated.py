@@ -15,6 +15,8 @@ from tsa_jax.models.recurrent import BidirectionalLSTM
 from tsa_jax.models.strided import Conv
 from tsa_jax.types import Batch
 
+__all__ = ["ImageEncoder", "ModulatedConvNet", "ModulatedMLP", "SequenceEncoder"]
+
 Modulation = list[jax.Array]
 
 
