@@ -47,9 +47,9 @@ def test_on_a_mixture_tsa_spends_most_supervised_steps_within_clusters(data):
     assert complete(many, warm_steps=10).cluster_warm_steps == 70
     for c in (complete([data]), complete(many, warm_steps=0), complete(many, preset="paper")):
         assert c.cluster_warm_steps == 0
-    for wrong in ({"warm_steps": 0}, {"method": "maml"}):
-        with pytest.raises(UserError, match="--cluster_warm_steps needs"):
-            complete(many, cluster_warm_steps=5, **wrong)
+    assert complete(many, method="maml", cluster_warm_steps=5).cluster_warm_steps == 0
+    with pytest.raises(UserError, match="--cluster_warm_steps needs"):
+        complete(many, cluster_warm_steps=5, warm_steps=0)
 
 
 @pytest.mark.parametrize("method", METHODS)

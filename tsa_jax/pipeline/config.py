@@ -145,8 +145,8 @@ class Config:
                 f"--warm_steps works with {family} and TSA over them.",
             ),
             (
-                self.cluster_warm_steps > 0 and not (self.clustered and self.warm_steps > 0),
-                "--cluster_warm_steps needs a TSA method and a warm start (--warm_steps).",
+                self.cluster_warm_steps > 0 and self.warm_steps == 0,
+                "--cluster_warm_steps needs a warm start. Give --warm_steps too, or set it to 0.",
             ),
             (
                 self.frozen_blocks > self.depth,

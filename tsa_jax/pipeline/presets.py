@@ -68,7 +68,7 @@ def complete(given: Settings, datasets: Sequence[ImageDataset]) -> Config:
     s.setdefault("cluster_lr", s.get("outer_lr", Config.outer_lr))
     s.setdefault("gather", s.get("meta_batch", Config.meta_batch))
     if not s["method"].startswith("tsa_"):
-        s["cluster_steps"] = 0
+        s["cluster_steps"] = s["cluster_warm_steps"] = 0
     return Config.from_dict(s)
 
 
