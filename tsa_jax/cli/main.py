@@ -69,9 +69,11 @@ def _dispatch(arguments: list[str]) -> None:
     if {"-h", "--help", "--helpfull"} & set(arguments):
         print(f"Usage: tsa-jax {name} {command.usage} [--flag=value ...]\n\n{command.purpose}")
         print("Any flag can also be a line of a --flagfile=FILE.\n")
+        column = max(map(len, values)) + 6
         for flag in (values[flag_name] for flag_name in values):
             default = f" Default: {flag.default}." if flag.default else ""
-            print(flags.text_wrap(flag.help + default, 100, " " * 22, f"  --{flag.name:18}"))
+            label = f"  --{flag.name}".ljust(column)
+            print(flags.text_wrap(flag.help + default, 100, " " * column, label))
         return
     rest = parse(values, arguments[1:])
     if rest and not command.takes_arguments:
