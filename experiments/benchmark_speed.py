@@ -45,12 +45,6 @@ OURS = [f"ours:{v}" for v in ("auto", "cpu", "plain", "plain_vmap")]
 TEXTBOOK = "jax:textbook"
 TOLERANCE = 1e-8
 _SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their work ends.
-# The command line tunes glibc like this, so the peers get the same help.
-_ALLOCATOR = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "MALLOC_ARENA_MAX": "1",
-}
 
 _SETTINGS = flags.DEFINE_list("settings", list(SETTINGS), f"Any of {', '.join(SETTINGS)}.")
 _CONTENDERS = flags.DEFINE_list(
@@ -203,8 +197,6 @@ def main(argv: list[str]) -> None:
         raise app.UsageError(f"The folder of --output={_OUTPUT.value} does not exist.")
     versions = _versions(names)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
-    if not any(name.startswith("MALLOC_") for name in os.environ):
-        os.environ.update(_ALLOCATOR)
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TSA_JAX_CACHE"] = cache  # Empty, so that compile times are real.

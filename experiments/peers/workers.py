@@ -2,16 +2,25 @@
 
 import importlib
 import multiprocessing
+import os
 import pathlib
 import resource
 import time
 from multiprocessing.connection import Connection
 from typing import Any
+from unittest import mock
 
 from experiments.peers.problem import Episodes, Problem
 
 CONTEXT = multiprocessing.get_context("spawn")
 _MODULES = {"ours": "library", "tsa": "library", "torch": "pytorch", "jax": "textbook_jax"}
+# This library tunes glibc from inside its process. These settings give the peers the same help.
+_ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 def call(contender: str, function: str, *args: Any) -> Any:
@@ -42,7 +51,9 @@ class Worker:
         self._pipe, theirs = CONTEXT.Pipe()
         arguments = (theirs, contender, problem, episodes, steps)
         self._process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
-        self._process.start()
+        peer = _MODULES[contender.split(":")[0]] != "library"
+        with mock.patch.dict(os.environ, _ALLOCATOR | os.environ if peer else {}):
+            self._process.start()
         theirs.close()
 
     def wait(self) -> None:

@@ -1,14 +1,13 @@
 """Setting JAX up for a command: devices, hosts and the compilation cache."""
 
 import contextlib
-import ctypes
 import os
-import platform
 from typing import Any
 
 import jax
 from absl import flags
 
+from tsa_jax.cli import allocator
 from tsa_jax.errors import UserError
 from tsa_jax.files import cache_root
 from tsa_jax.training import parallel
@@ -68,7 +67,7 @@ def _connect(values: flags.FlagValues) -> None:
 
 def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
     """Turns the compilation cache on and spreads CPU work over the cores, unless the user has."""
-    _reuse_freed_memory()
+    allocator.tune()
     xla_flags = os.environ.get("XLA_FLAGS", "")
     if "xla_cpu_collective" not in xla_flags:
         os.environ["XLA_FLAGS"] = f"{xla_flags} {_PATIENCE}".strip()
@@ -84,16 +83,3 @@ def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
             jax.config.update("jax_compilation_cache_dir", str(folder))
             jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-
-
-def _reuse_freed_memory() -> None:
-    """Has glibc keep large blocks that are freed, unless the user has tuned it.
-
-    XLA allocates a program's scratch memory on every call. By default that is mapped afresh,
-    and faulting it in takes up to a third of a CPU step.
-    """
-    tuned = any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not tuned:
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for option, value in ((trim_threshold, 1 << 30), (mmap_max, 0), (arena_max, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
