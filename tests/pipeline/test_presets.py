@@ -39,6 +39,14 @@ def test_given_settings_win_and_carry_their_followers(data):
     assert complete([data], inner_steps=7, test_steps=9).test_steps == 9
 
 
+def test_the_fast_preset_clips_the_meta_gradient_of_deep_nets_only(data):
+    assert complete([data], method="maml", depth=12).outer_clip_norm == 1
+    assert complete([data], depth=5, head="linear").outer_clip_norm == 1
+    assert complete([data], method="maml").outer_clip_norm == 0
+    assert complete([data], depth=12, preset="paper").outer_clip_norm == 0
+    assert complete([data], depth=12, outer_clip_norm=0.0).outer_clip_norm == 0
+
+
 def test_on_a_mixture_tsa_spends_most_supervised_steps_within_clusters(data):
     many = [data] * 200
     tsa, maml = complete(many), complete(many, method="maml")
