@@ -159,14 +159,15 @@ def _warm_recipe(s: Settings, datasets: Sequence[ImageDataset]) -> Settings:
     if len(datasets) > 1 and s["method"].startswith("tsa_"):
         recipe |= _split_warm_steps(s, warm_steps) | {"steps": min(steps, 100)}
     recipe |= {"norm_scale": True, "inner_steps": 3, "test_steps": 3}
-    if s.get("depth", Config.depth) > Config.depth:
+    depth = s.get("depth", Config.depth)
+    if depth > Config.depth:
         recipe["outer_clip_norm"] = 1.0  # Through many batch norms, the meta-gradient spikes.
     if s.get("head", "prototype") == "linear":
         return recipe | {"inner_lr": 0.1, "outer_lr": 3e-3}
-    recipe |= {"head": "prototype", "frozen_blocks": s.get("depth", Config.depth) - 1}
+    recipe |= {"head": "prototype", "frozen_blocks": depth - 1}
     recipe |= {"inner_lr": 0.1, "outer_lr": 5e-4}
     frozen = s.get("frozen_blocks", recipe["frozen_blocks"])
-    if not s["method"].endswith("anil") and frozen < s.get("depth", Config.depth):
+    if not s["method"].endswith("anil") and frozen < depth:
         recipe["signature"] = "magnitude"  # It needs a block that adapts.
     if s.get("warm_steps", warm_steps):
         recipe["bn_mode"] = "stored"
