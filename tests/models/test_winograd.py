@@ -16,12 +16,14 @@ def normal(seed, *shape):
 
 
 def ours(x, kernel, dy):
-    return winograd.convolve(x, kernel), winograd.kernel_gradient(x, dy)
+    both = winograd.gradients(dy, x, kernel)
+    return winograd.convolve(x, kernel), *both, winograd.kernel_gradient(x, dy)
 
 
 def plain(x, kernel, dy):
-    y, pull = jax.vjp(lambda kernel: convolution.convolve(x, kernel), kernel)
-    return y, *pull(dy)
+    y, pull = jax.vjp(convolution.convolve, x, kernel)
+    dx, dkernel = pull(dy)
+    return y, dx, dkernel, dkernel
 
 
 def errors(actual, expected):

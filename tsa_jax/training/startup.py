@@ -31,6 +31,8 @@ _PATIENCE = (
     "--xla_cpu_collective_timeout_seconds=86400 "
     "--xla_cpu_collective_call_terminate_timeout_seconds=86400"
 )
+# XLA's own loops use half of an AVX-512 register unless asked. Other processors ignore this.
+_WIDE_VECTORS = "--xla_cpu_prefer_vector_width=512"
 _log = logging.getLogger(__name__)
 
 
@@ -99,8 +101,9 @@ def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
             )
         return
     xla_flags = os.environ.get("XLA_FLAGS", "")
-    if "xla_cpu_collective" not in xla_flags:
-        os.environ["XLA_FLAGS"] = f"{xla_flags} {_PATIENCE}".strip()
+    ours = {"xla_cpu_collective": _PATIENCE, "xla_cpu_prefer_vector_width": _WIDE_VECTORS}
+    added = [flags for topic, flags in ours.items() if topic not in xla_flags]
+    os.environ["XLA_FLAGS"] = " ".join([xla_flags, *added]).strip()
     chosen = "device_count" in xla_flags or jax.config.values["jax_num_cpu_devices"] > 0
     if cpu_devices or (spread and not chosen):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from tsa_jax import target
 from tsa_jax.clustering.routes import SoftRoute
 from tsa_jax.errors import UserError
 from tsa_jax.evolving import advance
@@ -16,6 +17,10 @@ from tsa_jax.learners.tsa import tsa
 from tsa_jax.mapping import map_tasks
 from tsa_jax.padding import fill
 from tsa_jax.types import Clustered, Learner, Metrics, PyTree, Route, Task
+
+# On a CPU, XLA reduces a short first axis ten times slower than it adds the rows, if the result is
+# then flattened, as it is for the exchange between devices.
+_FEW_ROWS = 8
 
 
 class TrainState(NamedTuple):
@@ -241,9 +246,13 @@ def _gradient(learner: Learner, params: PyTree, key: jax.Array, task: Task) -> P
 
 
 def _masked_sum(rows: PyTree, real: jax.Array) -> PyTree:
-    return jax.tree.map(
-        lambda x: jnp.where(real.reshape(-1, *[1] * (x.ndim - 1)), x, 0).sum(0), rows
-    )
+    def total(x: jax.Array) -> jax.Array:
+        kept = jnp.where(real.reshape(-1, *[1] * (x.ndim - 1)), x, 0)
+        if len(x) > _FEW_ROWS or target.platform() != "cpu":
+            return kept.sum(0)
+        return functools.reduce(jnp.add, list(kept))
+
+    return jax.tree.map(total, rows)
 
 
 def _across(axis_name: str | None, sums: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from tsa_jax.models.cpu import winograd
 from tsa_jax.models.cpu.locality import stored, sum_chunks
-from tsa_jax.models.cpu.primitives import Linear, linear, vary_together
+from tsa_jax.models.cpu.primitives import Linear, linear, paired, vary_together
 
 CHUNK_PIXELS = 2048  # The shifted copies of this many pixels stay in a core's cache.
 _FEW_CHANNELS = 8  # Below this, nine copies of the input cost less than three of the output.
@@ -89,10 +89,27 @@ def _product(matrix: jax.Array, maps: jax.Array, axis: int) -> jax.Array:
 
 def input_gradient(dy: jax.Array, kernel: jax.Array) -> jax.Array:
     """The transpose of `convolve` in its input."""
-    return _convolve(dy, kernel[::-1, ::-1].swapaxes(2, 3))
+    return _convolve(dy, _reversed(kernel))
 
 
-_convolve: Linear = linear(_forward, input_gradient, lambda dy, x: _correlate(x, dy))
+def _reversed(kernel: jax.Array) -> jax.Array:
+    return kernel[::-1, ::-1].swapaxes(2, 3)
+
+
+def _change(dx: jax.Array, dkernel: jax.Array, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A sum of two convolutions is one, of both inputs' channels."""
+    return _forward(jnp.concatenate([dx, x], 3), jnp.concatenate([kernel, dkernel], 2))
+
+
+def _gradients(dy: jax.Array, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if winograd.pays(x.shape, dy.shape[-1]):
+        return winograd.gradients(dy, x, kernel)
+    return _forward(dy, _reversed(kernel)), _kernel_gradient(x, dy)
+
+
+_convolve: Linear = linear(
+    _forward, input_gradient, lambda dy, x: _correlate(x, dy), paired(_change, _gradients)
+)
 _correlate: Linear = linear(
     _kernel_gradient, lambda dk, dy: input_gradient(dy, dk), lambda dk, x: _convolve(x, dk)
 )

@@ -33,6 +33,23 @@ def sum_chunks(fn: Operation, *args: jax.Array, rows: float) -> jax.Array:
     return jax.lax.scan(lambda total, some: (total + fn(*some), None), zeros, chunks)[0]
 
 
+def map_and_sum_chunks(
+    fn: Callable[..., tuple[jax.Array, jax.Array]], *args: jax.Array, rows: float
+) -> tuple[jax.Array, jax.Array]:
+    """`fn(*args)`, whose first result is as in `map_chunks`, and its second as in `sum_chunks`."""
+    chunks = [_chunks(x, rows) for x in args]
+    if len(chunks[0]) == 1:
+        return fn(*args)
+
+    def add(total: jax.Array, some: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        each, part = fn(*some)
+        return total + part, each
+
+    zeros = _zeros(lambda *some: fn(*some)[1], *(x[0] for x in chunks))
+    total, each = jax.lax.scan(add, zeros, chunks)
+    return jax.lax.collapse(each, 0, 2), total
+
+
 def _chunks(x: jax.Array, rows: float) -> jax.Array:
     divisors = (size for size in range(1, len(x) + 1) if len(x) % size == 0)
     return x.reshape(-1, min(divisors, key=lambda size: abs(math.log(size / rows))), *x.shape[1:])

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.models.cpu.locality import map_chunks, stored, sum_chunks
+from tsa_jax.models.cpu.locality import map_and_sum_chunks, map_chunks, stored, sum_chunks
 
 _TILE, _SPAN = 4, 6
 # With infinity, where the polynomials are evaluated. These round less than 0, ±1 and ±2.
@@ -25,6 +25,9 @@ def _evaluate(terms: int) -> np.ndarray:
 
 
 _A, _G, _B = _evaluate(_TILE), _evaluate(3), np.linalg.inv(_evaluate(_SPAN)).T
+# Tiles overlap, so the transpose of `_B` gives a tile's pixels from its own six numbers, the last
+# of the tile before, and the first of the one after.
+_OVERLAPPED = np.hstack([_B.T[1:-1], np.eye(_TILE)[:, [0, -1]] * [_B[-1, -1], _B[0, 0]]])
 
 
 def pays(shape: Sequence[int], filters: int) -> bool:
@@ -38,15 +41,15 @@ def pays(shape: Sequence[int], filters: int) -> bool:
 
 def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Convolves `[n, h, w, c]` with `[3, 3, c, f]`, padding with zeros to keep the size."""
-    _, h, w, c = x.shape
+    _, h, w, _ = x.shape
     wide, filters = jnp.promote_types(x.dtype, jnp.float32), kernel.shape[-1]
-    taps = np.kron(_G, _G).astype(wide) @ kernel.astype(wide).reshape(9, -1)
+    taps = _taps(kernel.astype(wide))
 
     def columns(products: jax.Array) -> jax.Array:
         return _mix(_A.T, list(products.reshape(_SPAN, _SPAN, -1, filters).swapaxes(0, 1)), 2)
 
     def some(x: jax.Array) -> jax.Array:
-        half = stored(columns, _transform(_B, x.astype(wide)) @ taps.reshape(-1, c, filters))
+        half = stored(columns, _transform(_B, x.astype(wide)) @ taps)
         y = _mix(_A.T, list(half.reshape(_SPAN, len(x), _tiles(h), -1, filters)), 2)
         return y.reshape(len(x), -1, *y.shape[3:])[:, :h, :w].astype(x.dtype)
 
@@ -55,15 +58,61 @@ def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 def kernel_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
     """The transpose of `convolve` in its kernel."""
-    wide, c, filters = jnp.promote_types(x.dtype, jnp.float32), x.shape[-1], dy.shape[-1]
+    wide = jnp.promote_types(x.dtype, jnp.float32)
 
     def some(x: jax.Array, dy: jax.Array) -> jax.Array:
-        tiles = _transform(_B, x.astype(wide)), _transform(_A, dy.astype(wide))
-        return jnp.einsum("ptc,ptf->pcf", *tiles)
+        return _tap_gradient(x.astype(wide), _transform(_A, dy.astype(wide)))
 
-    total = sum_chunks(some, x, dy, rows=_chunk(x, filters))
-    taps = np.kron(_G, _G).T.astype(wide) @ total.reshape(_SPAN**2, -1)
-    return taps.reshape(3, 3, c, filters).astype(x.dtype)
+    return _kernel(sum_chunks(some, x, dy, rows=_chunk(x, dy.shape[-1]))).astype(x.dtype)
+
+
+def gradients(dy: jax.Array, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The transposes of `convolve` in its input and in its kernel, from one transform of `dy`."""
+    _, h, w, c = x.shape
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    taps = _taps(kernel.astype(wide).swapaxes(2, 3))
+
+    def columns(products: jax.Array) -> jax.Array:
+        return _overlap(list(products.reshape(_SPAN, _SPAN, -1, _tiles(w), c).swapaxes(0, 1)), 2)
+
+    def some(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+        tiles = _transform(_A, dy.astype(wide))
+        half = stored(columns, tiles @ taps)
+        dx = _overlap(list(half.reshape(_SPAN, len(x), _tiles(h), -1, c)), 1)
+        dx = dx.reshape(len(x), -1, *dx.shape[3:])[:, :h, :w]
+        return dx.astype(x.dtype), _tap_gradient(x.astype(wide), tiles)
+
+    dx, total = map_and_sum_chunks(some, x, dy, rows=_chunk(x, dy.shape[-1]))
+    return dx, _kernel(total).astype(x.dtype)
+
+
+def _taps(kernel: jax.Array) -> jax.Array:
+    """The kernel's transform, as `[36, c, f]`."""
+    taps = np.kron(_G, _G).astype(kernel.dtype) @ kernel.reshape(9, -1)
+    return taps.reshape(-1, *kernel.shape[2:])
+
+
+def _kernel(taps: jax.Array) -> jax.Array:
+    """The transpose of `_taps`."""
+    kernel = np.kron(_G, _G).T.astype(taps.dtype) @ taps.reshape(_SPAN**2, -1)
+    return kernel.reshape(3, 3, *taps.shape[1:])
+
+
+def _tap_gradient(x: jax.Array, tiles: jax.Array) -> jax.Array:
+    """XLA's fast product needs its left operand in order. Its other one hops between cores."""
+    return stored(lambda x: x.swapaxes(1, 2), _transform(_B, x)) @ tiles
+
+
+def _overlap(parts: list[jax.Array], axis: int) -> jax.Array:
+    """The transpose of `_B` for the tiles along `axis`. Their pixels are on a new axis after it."""
+
+    def shifted(x: jax.Array, by: int) -> jax.Array:
+        widths = [(by, -by, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        return jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+
+    if parts[0].shape[axis] > 1:
+        parts = [*parts, shifted(parts[-1], 1), shifted(parts[0], -1)]
+    return _mix(_OVERLAPPED[:, : len(parts)], parts, axis + 1)
 
 
 def _tiles(*sizes: int) -> int:
