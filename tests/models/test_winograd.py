@@ -62,3 +62,35 @@ def test_it_is_used_for_wide_layers_and_has_their_derivatives_under_shard_map():
         fast, slow = gradients(convolution.convolve_on_cpu), gradients(convolution.convolve)
         assert "stablehlo.convolution" not in fast.as_text()
         assert max(errors(*(f.compile(QUICK)(x, kernel) for f in (fast, slow)))) < 1e-12
+
+
+def second_orders(convolve, x, kernel):
+    """Each order of the two modes, along both arguments and along the kernel alone."""
+
+    def loss(x, kernel):
+        return jnp.sin(convolve(x, kernel) / 8).sum()
+
+    def slope(x, kernel):
+        return jax.jvp(loss, (x, kernel), (jnp.cos(x), jnp.cos(kernel)))[1]
+
+    def size(x, kernel):
+        return sum((part**2).sum() for part in jax.grad(loss, (0, 1))(x, kernel))
+
+    return (
+        jax.grad(size, (0, 1))(x, kernel),
+        jax.grad(slope, (0, 1))(x, kernel),
+        jax.jvp(jax.grad(loss, (0, 1)), (x, kernel), (jnp.cos(x), kernel))[1],
+        jax.jvp(lambda kernel: slope(x, kernel), (kernel,), (kernel,))[1],
+        jax.vmap(jax.grad(size, 1), (None, 0))(x, jnp.stack([kernel, 2 * kernel])),
+    )
+
+
+def test_gradients_that_share_their_work_have_derivatives_in_both_modes(monkeypatch):
+    monkeypatch.setattr(winograd, "pays", lambda *_: True)
+    args = normal(0, 2, 7, 5, 9), normal(1, 3, 3, 9, 10)
+    with jax.enable_x64():
+        found, expected = (
+            jax.jit(second_orders, static_argnums=0, compiler_options=QUICK)(convolve, *args)
+            for convolve in (convolution.convolve_on_cpu, convolution.convolve)
+        )
+        assert max(errors(found, expected)) < 1e-12

@@ -81,6 +81,13 @@ def test_the_default_control_meets_tsas_own_batches_each_of_one_cluster(mixture)
         assert steps_of(folder, phase) == list(range(1, count + 1))
 
 
+def test_a_warm_start_is_compared_with_the_single_control_too(mixture):
+    folder, results, _ = mixture
+    assert results["baselines"]["single_control"]["kind"] == "single"
+    assert steps_of(folder, "single_control") == steps_of(folder, "tsa")
+    assert steps_of(folder, "single_control_warm") == steps_of(folder, "tsa_warm")
+
+
 def test_the_control_shares_every_weight_and_tsa_only_its_first_block(mixture):
     model = open_trained(mixture[0], {})
     control = controls.stored(model)["control"].params

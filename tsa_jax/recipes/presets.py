@@ -82,7 +82,7 @@ def complete(request: Request, data: TaskKind) -> Config:
     s.setdefault("cluster_lr", s.get("outer_lr", fields()["outer_lr"].default))
     s.setdefault("gather", s.get("meta_batch", fields()["meta_batch"].default))
     if clustered and s.get("warm_steps"):
-        s.setdefault("controls", ("shared",))
+        s.setdefault("controls", ("shared", "single"))
         s.setdefault("warm_together", True)
     if not clustered:
         if "method" in request.code and s.get("clusters") != defaults.get("clusters", 5):
