@@ -1,5 +1,6 @@
 """What several hosts need from start-up and from the leader, with the hosts mocked."""
 
+import os
 import pickle
 
 import jax
@@ -87,3 +88,14 @@ def test_half_an_entry_in_the_compilation_cache_is_dropped(tmp_path):
     startup._drop_half_entries(tmp_path)
     cache.put("next", b"program")
     assert [cache.get(key) for key in ("whole", "half", "next")] == [b"program", None, b"program"]
+
+
+@pytest.mark.parametrize(
+    ("given", "width"), [("", 512), ("--xla_cpu_prefer_vector_width=128", 128)]
+)
+def test_vectors_are_wide_unless_the_user_has_said(events, monkeypatch, given, width):
+    monkeypatch.setenv("XLA_FLAGS", given)
+    monkeypatch.setattr(startup.xla_bridge, "backends_are_initialized", lambda: False)
+    startup.prepare()
+    widths = [flag for flag in os.environ["XLA_FLAGS"].split() if "vector_width" in flag]
+    assert widths == [f"--xla_cpu_prefer_vector_width={width}"]
