@@ -150,5 +150,4 @@ def _group(results: Results, clusters: np.ndarray, cluster: int, first: bool, ax
 
 def _usage(results: Results, axes: Axes) -> None:
     cluster_plots.usage(results["usage"], axes)
-    title = f"{printable(method_name(results['method']))}: % of tasks in each cluster"
-    axes.set_title(title, parse_math=False)
+    axes.set_title(f"{canvas.text(method_name(results['method']))}\n% of tasks in each cluster")
