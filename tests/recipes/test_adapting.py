@@ -163,3 +163,11 @@ def test_what_cannot_work_is_refused(domains, tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         tsa_jax.run(tmp_path / "run", **SMALL | {"dataset": domains[0]} | changes)
     assert not (tmp_path / "run").exists()
+
+
+def test_photos_that_may_be_mirrored_are_embedded_once():
+    images = np.random.default_rng(0).integers(0, 256, (180, 8, 8, 3), np.uint8)
+    labels = np.arange(180) % 15
+    photos = tsa_jax.data.dataset_from_arrays(images, labels, name="photos", mirror=True)
+    config = presets.resolve(SMALL | {"dataset": photos})[0].config
+    assert (config.mirror_average, config.augment) == (False, "none")
