@@ -7,14 +7,14 @@ import jax.numpy as jnp
 
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
-from tsa_jax.learners.parts import classified
-from tsa_jax.losses import cross_entropy, mean_over, mean_squared_error, rule_out
+from tsa_jax.learners.parts import classified, fitted
+from tsa_jax.losses import cross_entropy, mean_squared_error, rule_out
 from tsa_jax.models import modes
-from tsa_jax.models.model import as_model, split_key
+from tsa_jax.models.model import as_model
 from tsa_jax.models.recurrent import FullContext
 from tsa_jax.padding import blank, cleared
 from tsa_jax.settings import Settings
-from tsa_jax.types import Array, Batch, Learner, LossFn, Metrics, PyTree, Task
+from tsa_jax.types import Array, Batch, Learner, LossFn, PyTree
 
 
 def matching_net(
@@ -90,19 +90,7 @@ def matching_net(
         mean = jax.tree.map(lambda targets: jnp.tensordot(attention, targets, 1), memory.targets)
         return mean if readout == "regression" else rule_out(jnp.log(mean + 1e-15), memory.classes)
 
-    def adapt(params: PyTree, key: jax.Array, support: Batch) -> PyTree:
-        return fit(params, None, support, bn_mode)
-
-    def predict(adapted: PyTree, inputs: PyTree, *, mask: Array = None) -> PyTree:
-        return read(adapted, inputs, bn_mode, mask=mask)
-
-    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
-        mode, (support_key, query_key) = modes.training_mode(bn_mode), split_key(key)
-        adapted = fit(params, support_key, task.support, mode)
-        outputs = read(adapted, task.query.inputs, mode, key=query_key, mask=task.query.mask)
-        return mean_over(score, outputs, task.query), {}
-
-    return Learner(init, adapt, loss, predict)
+    return fitted(init, fit, read, score, bn_mode)
 
 
 def _unit(vectors: jax.Array) -> jax.Array:

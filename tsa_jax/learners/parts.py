@@ -1,5 +1,6 @@
 """What learners share so that each takes padding, dropout and either form of labels."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 from tsa_jax.errors import UserError
 from tsa_jax.losses import has_labels, mean_over, one_hot, rule_out
 from tsa_jax.models import modes
-from tsa_jax.models.model import Model
+from tsa_jax.models.model import Model, split_key
 from tsa_jax.padding import cleared, count_rows
-from tsa_jax.types import Array, Batch, LossFn, Padded, PyTree
+from tsa_jax.types import Array, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 
 
 class _Limited(NamedTuple):
@@ -54,6 +55,35 @@ def query_loss(
     """The training loss of `respond` on the queries."""
     outputs = respond(network, weights, context, query.inputs, mode, key=key, mask=query.mask)
     return mean_over(loss_fn, outputs, query)
+
+
+def fitted(
+    init: Callable[[jax.Array, Batch], PyTree],
+    fit: Callable[[PyTree, jax.Array | None, Batch, str], PyTree],
+    answer: Callable[..., PyTree],
+    loss_fn: LossFn,
+    bn_mode: str,
+) -> Learner:
+    """A learner that adapts with no inner loop, and trains on the loss of its answers.
+
+    Args:
+        fit: `(params, key, support, mode) -> adapted`. The key is None outside training.
+        answer: `(adapted, inputs, mode, **options) -> outputs`, with `modes.answer`'s options.
+    """
+
+    def adapt(params: PyTree, key: jax.Array, support: Batch) -> PyTree:
+        return fit(params, None, support, bn_mode)
+
+    def predict(adapted: PyTree, inputs: PyTree, *, mask: Array = None) -> PyTree:
+        return answer(adapted, inputs, bn_mode, mask=mask)
+
+    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
+        mode, (support_key, query_key) = modes.training_mode(bn_mode), split_key(key)
+        adapted = fit(params, support_key, task.support, mode)
+        outputs = answer(adapted, task.query.inputs, mode, key=query_key, mask=task.query.mask)
+        return mean_over(loss_fn, outputs, task.query), {}
+
+    return Learner(init, adapt, loss, predict)
 
 
 def with_one_hot(support: Batch, ways: int | None) -> Any:

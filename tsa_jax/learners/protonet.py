@@ -7,13 +7,13 @@ import jax.numpy as jnp
 
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
-from tsa_jax.learners.parts import classified
-from tsa_jax.losses import cross_entropy, mean_over, rule_out
+from tsa_jax.learners.parts import classified, fitted
+from tsa_jax.losses import cross_entropy, rule_out
 from tsa_jax.models import modes
-from tsa_jax.models.model import as_model, split_key
+from tsa_jax.models.model import as_model
 from tsa_jax.padding import blank
 from tsa_jax.settings import Settings
-from tsa_jax.types import Array, Batch, Learner, LossFn, Metrics, PyTree, Task
+from tsa_jax.types import Batch, Learner, LossFn, PyTree
 
 
 def protonet(
@@ -58,19 +58,7 @@ def protonet(
         distances = jnp.square(queries[:, None] - adapted["prototypes"]).sum(-1)
         return rule_out(-distances, adapted["present"])
 
-    def adapt(params: PyTree, key: jax.Array, support: Batch) -> PyTree:
-        return fit(params, None, support, bn_mode)
-
-    def predict(adapted: PyTree, inputs: PyTree, *, mask: Array = None) -> jax.Array:
-        return logits(adapted, inputs, bn_mode, mask=mask)
-
-    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
-        mode, (support_key, query_key) = modes.training_mode(bn_mode), split_key(key)
-        adapted = fit(params, support_key, task.support, mode)
-        outputs = logits(adapted, task.query.inputs, mode, key=query_key, mask=task.query.mask)
-        return mean_over(loss_fn, outputs, task.query), {}
-
-    return Learner(init, adapt, loss, predict)
+    return fitted(init, fit, logits, loss_fn, bn_mode)
 
 
 def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> Learner:

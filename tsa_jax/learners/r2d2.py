@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from tsa_jax import linalg
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
-from tsa_jax.learners.parts import classified
-from tsa_jax.losses import mean_over, rule_out
+from tsa_jax.learners.parts import classified, fitted
+from tsa_jax.losses import rule_out
 from tsa_jax.models import modes
-from tsa_jax.models.model import as_model, split_key
+from tsa_jax.models.model import as_model
 from tsa_jax.padding import blank, cleared, real_rows
 from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
+from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, PyTree
 
 _SCALE = 10.0  # What logits are multiplied by at the start of training.
 _LEAST = 1e-6  # Of the kernel's largest entry: below it, rounding makes the system singular.
@@ -85,19 +85,7 @@ def r2d2(
         outputs = _with_ones(features) @ solution * jnp.exp(params.get("log_scale", 0.0))
         return rule_out(outputs, classes)
 
-    def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:
-        return fit(params, None, support, bn_mode)
-
-    def predict(adapted: Adapted, inputs: PyTree, *, mask: Array = None) -> jax.Array:
-        return answers(adapted, inputs, bn_mode, mask=mask)
-
-    def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
-        mode, (support_key, query_key) = modes.training_mode(bn_mode), split_key(key)
-        adapted = fit(params, support_key, task.support, mode)
-        outputs = answers(adapted, task.query.inputs, mode, key=query_key, mask=task.query.mask)
-        return mean_over(loss_fn, outputs, task.query), {}
-
-    return Learner(init, adapt, loss, predict)
+    return fitted(init, fit, answers, loss_fn, bn_mode)
 
 
 def _with_ones(features: jax.Array) -> jax.Array:
