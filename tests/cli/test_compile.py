@@ -117,6 +117,7 @@ def test_every_phase_lowers_for_a_tpu_with_the_most_clusters_that_it_could_have(
             assert "tsa_jax_" not in str(one.traced.jaxpr)  # The CPU's own primitives.
     steps = [one for one in programs if one.name == "outer_steps"]
     phases = ["warm_start", "first_phase", "cluster_warm", "model", "control_warm", "control"]
+    phases += ["single_control_warm", "single_control"]
     assert [one.phase.removesuffix(".safetensors") for one in steps] == phases
     assert steps[3].traced.out_info[0].params.centroids.shape[:2] == (8, 30 // 10)
     # The training images are among a step's arguments, and lie beside those of a score.

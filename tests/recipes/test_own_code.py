@@ -49,7 +49,8 @@ def test_a_residual_net_goes_through_every_phase(tmp_path, monkeypatch, capsys):
     assert results["mean"] > 0.7 and results["control"]["mean"] > 0.7  # Chance is a third.
     assert results["bn_mode"] == "stored"
     phases = {line["phase"] for line in metrics_log.read_lines(run)}
-    assert phases == {"warm_start", "meta", "tsa_warm", "tsa", "control_warm", "control"}
+    controls = {"control_warm", "control", "single_control_warm", "single_control"}
+    assert phases == {"warm_start", "meta", "tsa_warm", "tsa", *controls}
     warm, first = (load_file(run / f"{name}.safetensors") for name in ("warm_start", "first_phase"))
     np.testing.assert_allclose(
         first["weights.head.Conv_0.kernel"], warm["weights.Conv_0.kernel"], atol=2e-3
