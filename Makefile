@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# pip is told to compile nothing, so what Python compiles must be kept for the next process.
+unexport PYTHONDONTWRITEBYTECODE
 # The tests of the maths, which are also run on the other supported Python and its JAX.
 CORE_TESTS := tests/test_adaptation.py tests/clustering/test_k_means.py tests/models \
 	tests/learners/test_tsa.py tests/training/test_updates.py tests/test_stored_formats.py

@@ -1,12 +1,14 @@
 """Shared test set-up: eight CPU devices, private caches, and the optional real data."""
 
 import functools
+import gc
 import os
 import pathlib
 
 import jax
 import pytest
 
+from tsa_jax.cli import allocator
 from tsa_jax.models.pretrained.loading import load_pretrained
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -16,9 +18,18 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_enable_compilation_cache", False)
 with pytest.MonkeyPatch.context() as flags:
     quick = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
-    quick += " --xla_backend_optimization_level=1"
+    quick += " --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+    quick += " --xla_cpu_parallel_codegen_split_count=1"
     flags.setenv("XLA_FLAGS", f"--xla_cpu_collective_call_terminate_timeout_seconds=600{quick}")
     jax.devices()
+allocator.tune()
+# JAX's caches come to hold millions of objects, which every full collection walks.
+gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_sessionfinish():
+    """Several more full collections would follow, for a minute."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

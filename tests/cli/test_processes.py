@@ -33,7 +33,8 @@ DONE = "commit_success.txt"
 def quick_compilation():
     """These runs are tiny, so nearly all of their time would go to optimizing machine code."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")
+        quick = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+        patch.setenv("XLA_FLAGS", quick)
         yield
 
 

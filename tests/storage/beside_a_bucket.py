@@ -22,7 +22,7 @@ if not emulated_bucket.inside():
     pytest.skip("needs `python -m experiments.emulated_bucket`", allow_module_level=True)
 
 STORED = pathlib.Path(__file__).parents[1] / "stored" / "v1"
-QUICK = "--xla_backend_optimization_level=0"
+QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 QUICK += " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 NEW_RUN = {"config": {"dataset": []}, "data": []}
 
