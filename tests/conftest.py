@@ -13,9 +13,11 @@ from tsa_jax.models.pretrained.loading import load_pretrained
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of the suite's time, and older JAX has a quicker code generator. What that
-# generates crashes when it is loaded from the persistent cache, so the cache is off here. The
-# lower optimization level saves a third more. The processes that tests start get the defaults.
+# generates crashes when it is loaded from the persistent cache, so the cache is off here. Machine
+# code is not optimized, except lightly in tests marked `optimized`. The processes that tests start
+# get the defaults.
 jax.config.update("jax_enable_compilation_cache", False)
+jax.config.update("jax_disable_most_optimizations", True)
 with pytest.MonkeyPatch.context() as flags:
     quick = " --xla_cpu_use_fusion_emitters=false" if jax.__version_info__ < (0, 11) else ""
     quick += " --xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
@@ -28,8 +30,17 @@ gc.set_threshold(100_000, 20, 100)
 
 
 def pytest_sessionfinish():
-    """Several more full collections would follow, for a minute."""
+    """Saves the minute that pytest's and Python's last collections would take."""
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def optimization(request):
+    jax.config.update(
+        "jax_disable_most_optimizations", not request.node.get_closest_marker("optimized")
+    )
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -3,10 +3,12 @@
 import zipfile
 
 import numpy as np
+import pytest
 
 import tsa_jax
 
 
+@pytest.mark.optimized
 def test_predict_labels_unseen_traffic_signs_as_well_as_evaluation_says(real_data, tmp_path):
     archive = real_data / "traffic_signs.zip"
     settings = {"dataset": (str(archive),), "method": "maml", "image_size": 16, "filters": 16}

@@ -30,6 +30,7 @@ def test_a_residual_net_goes_through_every_phase(tmp_path, monkeypatch, capsys):
     settings = SMALL | {"workdir": run, "dataset": data, "image_size": 8, "ways": 3, "shots": 2}
     settings |= {"steps": 2, "warm_steps": 30, "cluster_warm_steps": 4, "warm_batch": 32}
     settings |= {"network_options": "width=8,stages=1", "episodes": 16, "checkpoint_every": 10}
+    settings |= {"val_episodes": 8}
     train = ["train", network, *flags(settings)]
 
     def dying(self, step, *rest, save=checkpoints.Checkpoints.save):
@@ -231,6 +232,7 @@ def test_an_edit_to_a_neighbouring_file_or_a_bound_value_is_noticed(tmp_path):
     assert len({take("network", of_width(width)).digest for width in (3, 3, 4)}) == 2
 
 
+@pytest.mark.optimized
 def test_resnet12_scores_tasks_of_varied_ways_and_shots(tmp_path):
     data = write_classes(tmp_path / "data", {f"c{i}": i for i in range(16)}, range(4))
     shape = {"ways": 3, "min_ways": 2, "shots": 2, "min_shots": 1, "image_size": 16}
