@@ -10,7 +10,6 @@ from tests.learners.helpers import (
     assert_close,
     assert_gradient_matches_differences,
     flat,
-    jit,
     random_like,
 )
 from tsa_jax.adaptation import adapt
@@ -42,7 +41,7 @@ def test_closed_form_on_a_quadratic(first_order, slope):
     def end(theta):
         return adapt(bowl, theta, 1.0, steps=3, learning_rate=0.1, first_order=first_order)
 
-    assert_close(jit(jax.value_and_grad(end))(2.0), (1.512, slope))
+    assert_close(jax.jit(jax.value_and_grad(end))(2.0), (1.512, slope))
 
 
 @jax.enable_x64(True)
@@ -55,7 +54,7 @@ def test_gradients_in_weights_and_rates_match_finite_differences():
 
 def test_first_order_differs_and_remat_does_not():
     def run(**options):
-        return jit(jax.value_and_grad(lambda p: query_loss(p, **options)))(network_params())
+        return jax.jit(jax.value_and_grad(lambda p: query_loss(p, **options)))(network_params())
 
     plain, first_order = run(), run(first_order=True)
     assert_close(run(remat=True), plain)
@@ -70,7 +69,7 @@ def test_clip_bounds_each_element():
 
 
 def test_steps_may_be_traced_or_zero():
-    end = jit(lambda steps: adapt(bowl, 2.0, 1.0, steps=steps, learning_rate=0.1))
+    end = jax.jit(lambda steps: adapt(bowl, 2.0, 1.0, steps=steps, learning_rate=0.1))
     assert_close([end(0), end(1), end(3)], [2.0, 1.8, 1.512])
     assert adapt(bowl, 2.0, 1.0, steps=0, learning_rate=0.1) == 2.0
 
@@ -95,7 +94,7 @@ def test_an_optimizer_takes_the_steps_that_optax_does(optimizer):
         updates, state = optimizer.update(grads, state, params, value=value)
         return (optax.apply_updates(params, updates), state), None
 
-    @jit
+    @jax.jit
     def both(params):
         expected = jax.lax.scan(by_hand, (params, optimizer.init(params)), length=3)[0][0]
         return adapt(with_a_dead_unit, params, batch, steps=3, optimizer=optimizer), expected
@@ -112,18 +111,18 @@ def test_the_meta_gradient_through_adam_is_right_where_gradients_are_zero():
             adapt(with_a_dead_unit, params, support, steps=3, optimizer=adam), query
         )
 
-    single = jit(jax.grad(after_adam))({**network_params(), "rate": np.float32(0.1)})
+    single = jax.jit(jax.grad(after_adam))({**network_params(), "rate": np.float32(0.1)})
     with jax.enable_x64(True):
         params = {**network_params(), "rate": np.float64(0.1)}
         assert_gradient_matches_differences(after_adam, params)
-        assert_close(single, jit(jax.grad(after_adam))(params), 1e-3)
+        assert_close(single, jax.jit(jax.grad(after_adam))(params), 1e-3)
 
 
 def test_a_zero_gradient_still_has_its_second_derivative():
     def end(theta):
         return adapt(bowl, theta, 1.0, steps=3, learning_rate=0.1, optimizer=optax.sgd(1.0))
 
-    assert_close(jit(jax.value_and_grad(end))(1.0), (1.0, 0.512))
+    assert_close(jax.jit(jax.value_and_grad(end))(1.0), (1.0, 0.512))
 
 
 def test_each_step_has_its_own_key_and_a_place_in_the_trajectory():

@@ -1,9 +1,9 @@
 """The examples that are built on `adapt` and on an outer step run, and learn."""
 
+import jax
 import numpy as np
 
 from experiments.examples import navigation, sweep
-from tests.learners.helpers import jit
 from tsa_jax import estimate
 
 
@@ -20,5 +20,5 @@ def test_each_run_of_a_sweep_is_the_run_alone_and_learns(capsys):
     errors = sweep.main(rates, seeds=(4, 7), **sizes)["test"]
     assert (errors[1] < 0.9 * errors[0]).all()
     assert "Chosen: inner 0.003  outer 0.003 " in capsys.readouterr().out
-    alone = jit(sweep.run)(np.float32(rates[1]), 7, sweep.draw(7, **sizes))
+    alone = jax.jit(sweep.run)(np.float32(rates[1]), 7, sweep.draw(7, **sizes))
     np.testing.assert_allclose(alone["test"], errors[1, 1], rtol=0.01)

@@ -10,12 +10,6 @@ import optax
 from tsa_jax.models import as_model
 from tsa_jax.types import Batch, Padded, Task
 
-# Compiling is nearly all of these tests' time, and optimizing is most of compiling.
-QUICK_COMPILE = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
-if jax.__version_info__ < (0, 11):
-    QUICK_COMPILE["xla_cpu_use_fusion_emitters"] = False
-jit = functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
-
 
 def key(seed=0):
     """A key of the generator that compiles fastest."""
@@ -70,11 +64,11 @@ def quadratic_task(a, s, q):
 
 def meta_gradient(learner, params, task):
     """The loss, and its gradient."""
-    return jit(jax.value_and_grad(lambda p: learner.loss(p, key(), task)[0]))(params)
+    return jax.jit(jax.value_and_grad(lambda p: learner.loss(p, key(), task)[0]))(params)
 
 
 def predictions(learner, params, support, inputs):
-    return jit(lambda p: learner.predict(learner.adapt(p, key(), support), inputs))(params)
+    return jax.jit(lambda p: learner.predict(learner.adapt(p, key(), support), inputs))(params)
 
 
 def meta_train(learner, params, tasks, optimizer):
@@ -127,7 +121,7 @@ def random_params(learner, support):
 
 def assert_gradient_matches_differences(fn, params):
     """Compares `grad(fn)` with central differences along random directions. Needs float64."""
-    both = jit(jax.value_and_grad(fn))
+    both = jax.jit(jax.value_and_grad(fn))
     grads = flat(both(params)[1])
     for seed in (1, 2, 3):
         direction = random_like(params, seed)

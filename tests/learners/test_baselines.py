@@ -5,7 +5,7 @@ import numpy as np
 import optax
 import pytest
 
-from tests.learners.helpers import in_batches, jit, key, mean_score, meta_train, pick
+from tests.learners.helpers import in_batches, key, mean_score, meta_train, pick
 from tsa_jax.data import RegressionTasks, dataset_from_arrays
 from tsa_jax.errors import UserError
 from tsa_jax.losses import mean_squared_error
@@ -40,9 +40,11 @@ def test_learns_regression(method):
     tasks, held_out = source.sample("train", np.arange(1600)), source.sample("val", np.arange(150))
     decay = optax.scale_by_schedule(optax.linear_schedule(1.0, 0.0, 400))
     optimizer = optax.chain(optimizers.optimizer(plan.config, plan.config.outer_lr), decay)
-    params = jit(learner.init)(key(), pick(tasks, 0).support)
-    trained = jit(lambda p, t: meta_train(learner, p, t, optimizer))(params, in_batches(tasks, 4))
-    score = jit(lambda p, t: mean_score(learner, p, t, mean_squared_error))
+    params = jax.jit(learner.init)(key(), pick(tasks, 0).support)
+    trained = jax.jit(lambda p, t: meta_train(learner, p, t, optimizer))(
+        params, in_batches(tasks, 4)
+    )
+    score = jax.jit(lambda p, t: mean_score(learner, p, t, mean_squared_error))
     assert score(trained, held_out) < 0.7 * score(params, held_out)
 
 

@@ -8,7 +8,6 @@ from tests.learners.helpers import (
     assert_gradient_matches_differences,
     blobs,
     half_square,
-    jit,
     key,
     meta_gradient,
     pick,
@@ -25,7 +24,7 @@ def test_only_the_context_adapts_and_only_the_weights_are_meta_learned():
     learner = cavia(model, half_square, context_size=2, inner_lr=rate)
     task = Task(Batch(np.array([[x]]), np.array([y])), Batch(np.array([[x2]]), np.array([y2])))
     params, error = learner.init(key(), task.support), w * x - y
-    adapted = jit(learner.adapt)(params, key(), task.support).params
+    adapted = jax.jit(learner.adapt)(params, key(), task.support).params
     assert_close(adapted, params | {"context": -rate * error * u})
 
     miss = w * x2 - rate * error * u @ u - y2

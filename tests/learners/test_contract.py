@@ -8,12 +8,10 @@ import optax
 import pytest
 
 from tests.learners.helpers import (
-    QUICK_COMPILE,
     assert_close,
     blobs,
     flat,
     in_batches,
-    jit,
     key,
     mean_score,
     meta_train,
@@ -47,7 +45,7 @@ def build(name, networks=VECTORS, **options):
 
 @functools.cache
 def start(name):
-    return jax.device_get(jit(build(name).init)(key(), TASK.support))
+    return jax.device_get(jax.jit(build(name).init)(key(), TASK.support))
 
 
 @functools.cache
@@ -61,7 +59,7 @@ def one_task(name):
         outputs = outputs_on(learner, learner.adapt(params, rng, task.support), task.query)
         return loss, metrics, grads, outputs
 
-    return run, jit(run)
+    return run, jax.jit(run)
 
 
 @with_regressors
@@ -79,7 +77,7 @@ def test_vmap_inside_pmap_equals_one_task_at_a_time(name):
     tasks = blobs(4, seed=1)
     mapped = jax.pmap(jax.vmap(run, (None, 0)), in_axes=(None, 0))
     arguments = (start(name), in_batches(tasks, 2))
-    results = jax.device_get(mapped.lower(*arguments).compile(QUICK_COMPILE)(*arguments))
+    results = jax.device_get(mapped(*arguments))
     for index in range(4):
         alone = compiled(start(name), pick(tasks, index))
         assert_close(pick(results, divmod(index, 2)), alone, 1e-3)
@@ -105,8 +103,8 @@ def test_learns_to_ignore_noisy_inputs(name):
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
     if name.endswith("reptile"):
         steps, optimizer = 2000, optax.sgd(optax.linear_schedule(1.0, 0.0, 2000))
-    train = jit(lambda params, tasks: meta_train(learner, params, tasks, optimizer))
-    score = jit(lambda params, tasks: mean_score(learner, params, tasks, accuracy))
+    train = jax.jit(lambda params, tasks: meta_train(learner, params, tasks, optimizer))
+    score = jax.jit(lambda params, tasks: mean_score(learner, params, tasks, accuracy))
     trained = train(start(name), in_batches(blobs(2 * steps, seed=2), 2))
     before, after = (score(params, blobs(100, seed=3)) for params in (start(name), trained))
     assert before < 0.6 and after > 0.8
@@ -121,7 +119,7 @@ def answers(name, mode):
         adapted = learner.adapt(params, jax.random.key(0), task.support)
         return outputs_on(learner, adapted, task.query)
 
-    return functools.partial(jit(run), start(name))
+    return functools.partial(jax.jit(run), start(name))
 
 
 @every_learner
@@ -186,7 +184,7 @@ def test_a_regressor_is_inductive_and_takes_padding_and_pytrees(name):
 def test_dropout_is_on_in_training_and_off_in_prediction(name):
     learner = build(name, DROPPING)
 
-    @jit
+    @jax.jit
     def run(params, rng):
         adapted = learner.adapt(params, rng, TASK.support)
         outputs = learner.predict(adapted, TASK.query.inputs[[0, 0, 0, 1]])
@@ -216,8 +214,8 @@ def test_test_steps_may_be_traced(name):
             assert jax.tree.structure(adapted.params) == jax.tree.structure(params)
         return learner.predict(adapted, TASK.support.inputs)
 
-    traced = jit(fit)
-    assert_close(traced(start(name), 3), jit(lambda params: fit(params, 3))(start(name)))
+    traced = jax.jit(fit)
+    assert_close(traced(start(name), 3), jax.jit(lambda params: fit(params, 3))(start(name)))
     none, some = (
         optax.softmax_cross_entropy(traced(start(name), steps), TASK.support.targets).mean()
         for steps in (0, 3)
@@ -229,7 +227,7 @@ def test_test_steps_may_be_traced(name):
 def test_finite_on_constant_images(name):
     learner = build(name, IMAGES)
 
-    @jit
+    @jax.jit
     def run(task):
         params = learner.init(key(), task.support)
         outputs = learner.predict(learner.adapt(params, key(), task.support), task.query.inputs)

@@ -9,7 +9,6 @@ from tests.learners.helpers import (
     assert_close,
     assert_gradient_matches_differences,
     blobs,
-    jit,
     key,
     pick,
     predictions,
@@ -32,8 +31,8 @@ def test_a_blank_gate_gives_maml_from_half_of_each_adapted_weight():
     halved = jax.tree.map(lambda w: w / 2, params["weights"])
     halved["BatchNorm_0"] = params["weights"]["BatchNorm_0"]
     plain = maml(VECTORS.model, cross_entropy, inner_lr=0.05)
-    expected, _ = jit(plain.loss)({"weights": halved}, key(), TASK)
-    loss, metrics = jit(learner.loss)(params, key(), TASK)
+    expected, _ = jax.jit(plain.loss)({"weights": halved}, key(), TASK)
+    loss, metrics = jax.jit(learner.loss)(params, key(), TASK)
     assert_close(metrics["task_loss"], expected)
     assert_close(loss, expected + 0.01 * metrics["reconstruction"])
 
@@ -52,7 +51,7 @@ def test_hierarchy_matches_its_equations():
     q = softmax(h @ w["assign1"]["kernel"] + w["assign1"]["bias"], axis=1)
     u = [sum(q[k, m] * view(1, m, h[k]) for k in range(4)) for m in range(2)]
     root = view(2, 0, u[0]) + view(2, 0, u[1])
-    assert_close(jit(module.apply)(variables, g), (root, [p[None], q, np.ones((2, 1))]))
+    assert_close(jax.jit(module.apply)(variables, g), (root, [p[None], q, np.ones((2, 1))]))
 
 
 @jax.enable_x64(True)

@@ -9,7 +9,6 @@ from tests.learners.helpers import (
     assert_close,
     assert_gradient_matches_differences,
     half_square,
-    jit,
     key,
     meta_gradient,
     quadratic_task,
@@ -55,5 +54,5 @@ def test_converged_meta_gradient_matches_finite_differences():
     ],
 )
 def test_conjugate_gradient(diagonal, target, expected):
-    solve = jit(lambda d, b: conjugate_gradient(lambda v: d * v, b, 5))
+    solve = jax.jit(lambda d, b: conjugate_gradient(lambda v: d * v, b, 5))
     assert_close(solve(np.float32(diagonal), np.float32(target)), np.float32(expected))

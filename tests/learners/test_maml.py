@@ -10,7 +10,6 @@ from tests.learners.helpers import (
     blobs,
     flat,
     half_square,
-    jit,
     key,
     meta_gradient,
     pick,
@@ -63,7 +62,7 @@ def test_first_order_differs_and_remat_does_not():
 def test_norm_offsets_are_meta_learned_but_not_adapted():
     learner = maml(VECTORS.model, cross_entropy, inner_lr=0.3)
     params = random_params(learner, TASK.support)
-    adapted = jit(learner.adapt)(params, key(), TASK.support).params
+    adapted = jax.jit(learner.adapt)(params, key(), TASK.support).params
     assert_close(adapted["weights"]["BatchNorm_0"], params["weights"]["BatchNorm_0"], 0)
     assert np.abs(flat(meta_gradient(learner, params, TASK)[1]["weights"]["BatchNorm_0"])).max() > 0
 
@@ -85,13 +84,15 @@ def test_anil_is_maml_with_no_step_in_the_body():
         end = adaptation.adapt(batch_loss, weights, TASK.support, steps=5, learning_rate=rates)
         return batch_loss(end, TASK.query)
 
-    assert_close(meta_gradient(learner, params, TASK), jit(jax.value_and_grad(expected))(params))
+    assert_close(
+        meta_gradient(learner, params, TASK), jax.jit(jax.value_and_grad(expected))(params)
+    )
 
 
 def test_meta_sgd_starts_as_maml():
     options = {"inner_lr": 0.3, "inner_steps": 2}
     learner = meta_sgd(VECTORS.model, cross_entropy, **options)
-    params = jit(learner.init)(key(), TASK.support)
+    params = jax.jit(learner.init)(key(), TASK.support)
     loss, grads = meta_gradient(learner, params, TASK)
     plain = maml(VECTORS.model, cross_entropy, **options)
     expected = meta_gradient(plain, {"weights": params["weights"]}, TASK)

@@ -8,7 +8,6 @@ from tests.learners.helpers import (
     assert_close,
     assert_gradient_matches_differences,
     half_square,
-    jit,
     key,
     predictions,
     quadratic_task,
@@ -39,7 +38,7 @@ def slopes(steps):
     return np.array(found)
 
 
-@jit
+@jax.jit
 def loss_at(step):
     return build().loss(PARAMS | {"step": step}, key(), TASK)
 

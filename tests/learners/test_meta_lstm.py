@@ -8,7 +8,6 @@ from scipy.special import expit
 from tests.learners.helpers import (
     assert_close,
     half_square,
-    jit,
     key,
     meta_gradient,
     quadratic_task,
@@ -27,11 +26,11 @@ def build(**options):
 
 def test_preprocess():
     values = np.float32([1, 0, -np.exp(5), np.exp(-10) / 2])
-    assert_close(jit(preprocess)(values).T, np.array([[0, 1], [-1, 0], [0.5, -1], [-1, 0.5]]))
+    assert_close(jax.jit(preprocess)(values).T, np.array([[0, 1], [-1, 0], [0.5, -1], [-1, 0.5]]))
 
 
 def test_starts_in_the_authors_ranges():
-    optimizer = jit(build().init)(key(), TASK.support)["optimizer"]
+    optimizer = jax.jit(build().init)(key(), TASK.support)["optimizer"]
     forget, rate = np.asarray(optimizer["gate_bias"])
     assert 4 <= forget <= 5 and -5 <= rate <= -4
     assert optimizer["gates"].shape == (2, 22) and np.abs(optimizer["gates"]).max() <= 0.01
@@ -59,7 +58,7 @@ def test_matches_the_recurrence_written_out_for_one_weight():
         h = expit(o) * np.tanh(c)
         forget, rate = w_f @ np.r_[h, theta, forget] + b_f, w_i @ np.r_[h, theta, rate] + b_i
         theta = expit(forget) * theta - expit(rate) * g
-    adapted = jit(build().adapt)(params, key(), TASK.support)
+    adapted = jax.jit(build().adapt)(params, key(), TASK.support)
     assert_close(adapted.params["weights"], theta, 1e-4)
 
 

@@ -9,7 +9,6 @@ from scipy.special import log_softmax, softmax
 from tests.learners.helpers import (
     assert_close,
     blobs,
-    jit,
     key,
     pick,
     predictions,
@@ -59,7 +58,11 @@ def test_matching_net_ignores_order_and_scale():
 def test_full_context_matches_its_equations():
     module, x, support = FullContext(10), QUERY.inputs[0], SUPPORT.inputs
     variables = random_like(jax.eval_shape(module.init, key(), QUERY.inputs, support), scale=0.2)
-    weights, cell, zero = variables["params"], jit(nn.LSTMCell(10).apply), np.zeros(10, np.float32)
+    weights, cell, zero = (
+        variables["params"],
+        jax.jit(nn.LSTMCell(10).apply),
+        np.zeros(10, np.float32),
+    )
 
     def read(name, rows):
         carry, seen = (zero, zero), []
@@ -74,7 +77,7 @@ def test_full_context_matches_its_equations():
         (c, _), output = cell({"params": weights["reader"]}, (c, h), np.r_[x, r])
         h = x + np.asarray(output)
         r = softmax(g @ h) @ g
-    assert_close(jit(module.apply)(variables, QUERY.inputs, support)[0], h)
+    assert_close(jax.jit(module.apply)(variables, QUERY.inputs, support)[0], h)
 
 
 def test_protonet_is_a_linear_head():

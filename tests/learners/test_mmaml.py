@@ -10,7 +10,6 @@ from tests.learners.helpers import (
     assert_gradient_matches_differences,
     blobs,
     flat,
-    jit,
     key,
     meta_gradient,
     pick,
@@ -46,7 +45,7 @@ def test_without_modulation_or_clipping_it_is_maml():
 def test_steps_are_clipped_and_leave_the_encoder_alone():
     learner = build(inner_clip=0.01, test_steps=2)
     params = random_params(learner, TASK.support)
-    adapted = jit(learner.adapt)(params, key(), TASK.support).params
+    adapted = jax.jit(learner.adapt)(params, key(), TASK.support).params
     assert_close(np.abs(flat(adapted["weights"]) - flat(params["weights"])).max(), 0.001, 1e-6)
     assert_close(adapted["encoder"], params["encoder"], 0)
 
@@ -61,7 +60,7 @@ def test_meta_gradient_matches_finite_differences():
 def test_image_encoder_ignores_order_and_labels():
     encoder, images = ImageEncoder((2, 4), code_size=8), random_like(np.zeros((3, 6, 6, 3)))
     variables = random_like(jax.eval_shape(encoder.init, key(), Batch(images, np.eye(3))))
-    encode = jit(lambda x, y: encoder.apply({"params": variables["params"]}, Batch(x, y)))
+    encode = jax.jit(lambda x, y: encoder.apply({"params": variables["params"]}, Batch(x, y)))
     modulation = flat(encode(images, np.eye(3)))
     assert_close(flat(encode(images[::-1], np.ones((3, 3)))), modulation)
     assert np.abs(flat(encode(-images, np.eye(3))) - modulation).max() > 1e-3
@@ -74,10 +73,10 @@ def test_both_forms_of_conv_match_flax(size, stride, backend, monkeypatch):
     x, kernel = random_like((np.zeros((2, 7, 6, 3)), np.zeros((size, size, 3, 4))))
     reference = nn.Conv(4, (size, size), stride, padding=size // 2, use_bias=False)
     variables = {"params": {"kernel": kernel}}
-    assert_close(jit(Conv(4, size, stride).apply)(variables, x), reference.apply(variables, x))
+    assert_close(jax.jit(Conv(4, size, stride).apply)(variables, x), reference.apply(variables, x))
 
 
 def test_max_pool_matches_flax():
     x = random_like(np.zeros((2, 7, 6, 3)))
     expected = nn.max_pool(x, (3, 3), (2, 2), padding=((1, 1), (1, 1)))
-    assert_close(jit(lambda x: max_pool(x, 3, 2))(x), expected, 0)
+    assert_close(jax.jit(lambda x: max_pool(x, 3, 2))(x), expected, 0)

@@ -12,7 +12,6 @@ from tests.learners.helpers import (
     assert_close,
     blobs,
     half_square,
-    jit,
     key,
     meta_gradient,
     padded,
@@ -78,7 +77,7 @@ def test_padding_changes_no_signature_route_or_distance():
     moments = signatures.moments(lambda p, x, mask=None: model.apply(p["weights"], x, mask=mask)[1])
     soft = learners.route_softly(learner, cross_entropy, logits=True, temperature=1)
 
-    @jit
+    @jax.jit
     def describe(params, task):
         each = signatures.weights(learner), signatures.magnitude(learner), moments, soft.score
         distance = theory.distance_to_optimum(learner, cross_entropy, params, key(), task)
@@ -108,7 +107,7 @@ def test_mmaml_encoders_skip_padding(images):
     encoder = as_model(ImageEncoder((2,), 4) if images else SequenceEncoder((3,), 2, 1))
     support = random_like(Batch(np.zeros((4, 2, 2, 3)), np.zeros((4, 2))))
     params = random_like(jax.eval_shape(encoder.init, key(), support))
-    encode = jit(lambda batch: encoder.apply(params, batch, mask=batch.mask)[0])
+    encode = jax.jit(lambda batch: encoder.apply(params, batch, mask=batch.mask)[0])
     assert_close(encode(padded(support)), encode(support), 1e-4)
 
 
@@ -196,6 +195,6 @@ def test_other_inner_loops_take_an_optimizer(name):
     steps = {"inner_optimizer": optax.add_decayed_weights(-0.5), "inner_clip": 0, "test_steps": 2}
     learner = LEARNERS[name](VECTORS, **steps)
     params = random_params(learner, TASK.support)
-    adapted = jit(learner.adapt)(params, key(), TASK.support).params
+    adapted = jax.jit(learner.adapt)(params, key(), TASK.support).params
     before, after = (matching(tree, "kernel") for tree in (params, adapted))
     assert_close(jax.tree.map(lambda x: x / 4, before), after)

@@ -10,7 +10,6 @@ from flax import nnx
 from tests.learners.helpers import (
     blobs,
     in_batches,
-    jit,
     key,
     mean_score,
     meta_train,
@@ -63,10 +62,10 @@ def plain_function():
 )
 def test_meta_learns(make, mode):
     learner = maml(make(), cross_entropy, inner_lr=0.5, inner_steps=2, bn_mode=mode)
-    params = jit(learner.init)(key(), TASK.support)
+    params = jax.jit(learner.init)(key(), TASK.support)
     tasks = in_batches(blobs(400, seed=1), 2)
-    trained = jit(lambda p: meta_train(learner, p, tasks, optax.adam(0.02)))(params)
-    score = jit(lambda p: mean_score(learner, p, blobs(50, seed=2), accuracy))
+    trained = jax.jit(lambda p: meta_train(learner, p, tasks, optax.adam(0.02)))(params)
+    score = jax.jit(lambda p: mean_score(learner, p, blobs(50, seed=2), accuracy))
     assert score(params) < 0.6 and score(trained) > 0.8
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.learners.helpers import assert_close, flat, jit, key, random_like
+from tests.learners.helpers import assert_close, flat, key, random_like
 from tsa_jax import Batch, Task, UserError
 from tsa_jax.data import dataset_from_arrays
 from tsa_jax.recipes import grafting, presets, warming
@@ -31,7 +31,7 @@ def first_step(method):
         params = grafting.graft(plan.base.init(rng, TASK.support), warm)
         return jax.value_and_grad(plan.base.loss, has_aux=True)(params, rng, TASK)
 
-    return jit(run)(key())
+    return jax.jit(run)(key())
 
 
 @pytest.mark.parametrize("method", OWN)

@@ -6,7 +6,7 @@ import optax
 import pytest
 from scipy.special import softmax
 
-from tests.learners.helpers import assert_close, half_square, jit, key
+from tests.learners.helpers import assert_close, half_square, key
 from tsa_jax import Batch, Task, UserError, meta_update
 from tsa_jax.learners import xb_maml
 from tsa_jax.models import as_model
@@ -30,7 +30,7 @@ def holding(learner, bases, count):
     return {"weights": bases[0], "others": bases[1:], "growth": growth}
 
 
-@jit
+@jax.jit
 def loss_and_gradient(params):
     return jax.value_and_grad(build().loss, has_aux=True)(params, key(), TASK)
 
@@ -56,7 +56,7 @@ def test_the_loss_its_gradient_and_the_drift_match_closed_forms(count, apart):
 def test_a_basis_is_added_only_while_the_drift_rises_and_there_is_room():
     learner = build(patience=40)
 
-    @jit
+    @jax.jit
     def counts(drifts):
         def step(params, drift):
             params = learner.loss.advance(params, params, {"drift": drift})
@@ -75,7 +75,7 @@ def test_outer_steps_add_the_least_bases_at_the_mean_of_the_others():
     learner = build(least_bases=3, noise=1e-3)
     update = meta_update(learner, optax.adamw(0.1, weight_decay=0.5))
     batch = jax.tree.map(lambda x: x[None], (key(), TASK))
-    step = jit(lambda state: update.step(state, *batch)[0])
+    step = jax.jit(lambda state: update.step(state, *batch)[0])
     state = step(update.init(holding(learner, BASES, 2)))
     *old, new = np.vstack([state.params["weights"], state.params["others"][:2]])
     assert 1e-4 < np.abs(new - np.mean(old, 0)).max() < 5e-3

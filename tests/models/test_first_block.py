@@ -17,7 +17,7 @@ def normal(seed, *shape):
 
 
 def run(fn, *args):
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
+    return jax.jit(fn)(*args)
 
 
 def assert_close(actual, expected):

@@ -18,7 +18,6 @@ from tsa_jax.mapping import map_tasks
 from tsa_jax.models import ConvNet, ResNet12, accelerated, as_model
 from tsa_jax.recipes.config import Config
 
-QUICK = {"xla_backend_optimization_level": 0}
 NET = as_model(ConvNet(None, 4, 2, "map", scale=True))
 
 
@@ -33,7 +32,7 @@ def normal(seed, *shape):
 
 
 def run(fn, *args):
-    return jax.jit(fn, compiler_options=QUICK)(*args)
+    return jax.jit(fn)(*args)
 
 
 def assert_close(actual, expected):
@@ -78,7 +77,7 @@ def second_order(outputs, x):
 
 @functools.cache
 def expected():
-    one = jax.jit(functools.partial(second_order, in_lax), compiler_options=QUICK)
+    one = jax.jit(functools.partial(second_order, in_lax))
     each = [one(x[real]) for x, real in zip(IMAGES, REAL, strict=True)]
     return jax.tree.map(lambda *parts: np.stack(parts), *each)
 
@@ -110,7 +109,7 @@ def test_resnet12_is_the_same_in_channels():
     shapes = jax.eval_shape(net.init, jax.random.key(0), x[0])
     params = jax.tree.map(lambda leaf: normal(leaf.size, *leaf.shape), shapes)
     gradient = jax.value_and_grad(lambda p, x: jnp.sin(net.apply(p, x)[0]).sum())
-    mapped = jax.jit(lambda x: map_tasks(lambda x: gradient(params, x), x), compiler_options=QUICK)
+    mapped = jax.jit(lambda x: map_tasks(lambda x: gradient(params, x), x))
     found = []
     for name in ("plain", "channels"):
         with tsa_jax.formulation(name):

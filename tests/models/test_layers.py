@@ -15,7 +15,6 @@ from tsa_jax.models import BatchNorm, ConvBlock, as_model
 from tsa_jax.models.cpu import convolution, pooling
 
 FILTERS = 8  # With 3 input channels, the two blocks take both forms of the kernel gradient.
-QUICK = {"xla_backend_optimization_level": 0}
 
 
 class Net(nn.Module):
@@ -66,11 +65,11 @@ def first_order(apply):
         outputs, used = apply(params, x, stats)
         return score(outputs), (outputs, used)
 
-    return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True), compiler_options=QUICK)
+    return jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))
 
 
 def run(fn, *args):
-    return jax.jit(fn, compiler_options=QUICK)(*args)
+    return jax.jit(fn)(*args)
 
 
 def assert_close(actual, expected, atol=1e-10):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from tests.learners.helpers import assert_close, flat, jit, key, random_like
+from tests.learners.helpers import assert_close, flat, key, random_like
 from tsa_jax.errors import UserError
 from tsa_jax.models import MLP, BatchNorm, ConvNet, Model, ResNet12, as_model, from_nnx
 from tsa_jax.models.frozen import by_name
@@ -82,7 +82,7 @@ def test_attention_dropout_is_off_in_prediction():
     attend = functools.partial(nn.MultiHeadAttention, 1, dropout_rate=0.5, deterministic=False)
     model, x = as_model(linen(lambda self, x: attend()(x))), np.stack([X, X])
     params = random_like(jax.eval_shape(model.init, key(), x))
-    plain, dropped = jit(lambda: [model.apply(params, x, key=k)[0] for k in (None, key())])()
+    plain, dropped = jax.jit(lambda: [model.apply(params, x, key=k)[0] for k in (None, key())])()
     assert_close(
         plain, linen(lambda self, x: attend(dropout_rate=0)(x)).apply({"params": params}, x)
     )
@@ -141,7 +141,7 @@ def test_batch_norm_measures_the_real_rows_and_uses_given_statistics(name):
     def standardized(x, by):
         return (x - by.mean(0)) / jnp.sqrt(by.var(0) + 1e-3)
 
-    @jit
+    @jax.jit
     def run(x):
         params = model.init(key(), x)
         outputs, stats = model.apply(params, padded, key=key(), mask=mask)
@@ -215,7 +215,7 @@ def two_layers(rngs):
     [two_layers, lambda seed: two_layers(nnx.Rngs(seed)), functools.partial(nnx.Linear, 4, 4)],
 )
 def test_an_nnx_factory_draws_weights_from_the_seed(factory):
-    init = jit(as_model(factory).init)
+    init = jax.jit(as_model(factory).init)
     first, again, other = (flat(init(key(seed), X)) for seed in (0, 0, 1))
     assert (first == again).all() and (first != other).any()
 
@@ -280,7 +280,7 @@ def test_frozen_parameters_are_absent_but_used(make, pattern, left):
 def test_freezing_takes_only_what_fits_from_another_head():
     values = _weights(MLP((3,), 7))
     model = freeze(MLP((3,), 2), values, "kernel")
-    params, other = (jit(model.init)(key(seed), X) for seed in (0, 1))
+    params, other = (jax.jit(model.init)(key(seed), X) for seed in (0, 1))
     assert list(by_name(params)) == ["head.bias", "head.kernel", "layer0.bias"]
     assert (flat(params) != flat(other)).any()
     hidden = np.maximum(X @ values["layer0"]["kernel"], 0)
@@ -334,7 +334,7 @@ def test_resnet12_matches_plain_layers_and_splits_in_two():
         x = as_model(ResNet12(None, 2, "map", blocks=(0, 3))).apply(params, x)[0]
         return as_model(ResNet12(3, 2, blocks=(3, 4))).apply(params, x)[0]
 
-    whole, split, plain = jit(lambda x: (model.apply(params, x)[0], halves(x), reference(x)))(
+    whole, split, plain = jax.jit(lambda x: (model.apply(params, x)[0], halves(x), reference(x)))(
         IMAGES
     )
     assert_close([whole, split], [plain, plain], 1e-3)
@@ -348,6 +348,6 @@ def test_padded_images_change_neither_statistics_nor_gradients():
         outputs, stats = model.apply(params, x, mask=mask)
         return jnp.square(outputs[-4:]).sum(), stats
 
-    run = jit(jax.value_and_grad(score, has_aux=True))
+    run = jax.jit(jax.value_and_grad(score, has_aux=True))
     padded = np.concatenate([np.full_like(IMAGES[:2], np.nan), IMAGES])
     assert_close(run(params, padded, np.arange(6) >= 2), run(params, IMAGES, None), 1e-4)

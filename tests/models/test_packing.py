@@ -81,7 +81,7 @@ def loops(x, k, s):
 
 
 def run(fn, *args):
-    return jax.jit(fn, compiler_options={"xla_backend_optimization_level": 0})(*args)
+    return jax.jit(fn)(*args)
 
 
 def packed(fn, tasks):

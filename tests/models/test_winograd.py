@@ -8,8 +8,6 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tsa_jax.models.cpu import convolution, winograd
 
-QUICK = {"xla_backend_optimization_level": 0}
-
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape)
@@ -35,14 +33,14 @@ def errors(actual, expected):
 def test_maps_that_do_not_fill_their_tiles(shape):
     args = normal(0, *shape, 3), normal(1, 3, 3, 3, 2), normal(2, *shape, 2)
     with jax.enable_x64():
-        assert max(errors(jax.jit(ours, compiler_options=QUICK)(*args), plain(*args))) < 1e-13
+        assert max(errors(jax.jit(ours)(*args), plain(*args))) < 1e-13
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(jnp.float32, 3e-6), (jnp.bfloat16, 3e-3)])
 def test_rounding_is_near_that_of_the_type(dtype, bound):
     args = abs(normal(0, 4, 8, 8, 64)), normal(1, 3, 3, 64, 32), normal(2, 4, 8, 8, 32)
     args = [x.astype(dtype) for x in args]
-    found = jax.jit(ours, compiler_options=QUICK)(*args)
+    found = jax.jit(ours)(*args)
     assert {x.dtype for x in found} == {np.dtype(dtype)}
     with jax.enable_x64():
         assert max(errors(found, plain(*(np.float64(x) for x in args)))) < bound
@@ -61,7 +59,7 @@ def test_it_is_used_for_wide_layers_and_has_their_derivatives_under_shard_map():
     with jax.enable_x64():
         fast, slow = gradients(convolution.convolve_on_cpu), gradients(convolution.convolve)
         assert "stablehlo.convolution" not in fast.as_text()
-        assert max(errors(*(f.compile(QUICK)(x, kernel) for f in (fast, slow)))) < 1e-12
+        assert max(errors(*(f.compile()(x, kernel) for f in (fast, slow)))) < 1e-12
 
 
 def second_orders(convolve, x, kernel):
@@ -90,7 +88,7 @@ def test_gradients_that_share_their_work_have_derivatives_in_both_modes(monkeypa
     args = normal(0, 2, 7, 5, 9), normal(1, 3, 3, 9, 10)
     with jax.enable_x64():
         found, expected = (
-            jax.jit(second_orders, static_argnums=0, compiler_options=QUICK)(convolve, *args)
+            jax.jit(second_orders, static_argnums=0)(convolve, *args)
             for convolve in (convolution.convolve_on_cpu, convolution.convolve)
         )
         assert max(errors(found, expected)) < 1e-12
