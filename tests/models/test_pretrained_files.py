@@ -3,7 +3,10 @@
 import json
 
 import huggingface_hub
+import jax
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tests.frozen_toys import write_checkpoint
 from tsa_jax import UserError
@@ -71,3 +74,73 @@ def test_another_architecture(folder, change, message):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(UserError, match=message):
         load_pretrained(folder)
+
+
+def change_tensors(folder, changes):
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {name: np.float32(x) for name, x in changes.items()}, path)
+
+
+def test_a_tensor_with_no_place_is_refused_and_a_head_is_not(folder):
+    head = {"classifier.weight": np.ones((3, 32)), "embeddings.mask_token": np.ones((1, 16))}
+    change_tensors(folder, head)
+    assert load_pretrained(folder).module.depth == 2
+    change_tensors(folder, {"embeddings.register_tokens": np.ones((1, 4, 16))})
+    with pytest.raises(UserError, match=r"no place for embeddings\.register_tokens"):
+        load_pretrained(folder)
+
+
+def test_a_tensor_of_another_size_is_refused(folder):
+    wider = {"weight": np.ones((32, 16)), "bias": np.ones(32)}
+    change_tensors(folder, {f"encoder.layer.1.mlp.fc1.{k}": x for k, x in wider.items()})
+    with pytest.raises(UserError, match=r"does not fit its config\.json.*fc1"):
+        load_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("processor", "standardize"),
+    [
+        ({"image_mean": [0.5] * 3, "image_std": 0.25}, lambda x: (x - 0.5) / 0.25),
+        ({"do_normalize": False}, lambda x: x),
+        ({"do_rescale": False, "image_mean": 128, "image_std": 64}, lambda x: (255 * x - 128) / 64),
+    ],
+)
+def test_the_preprocessors_scale_is_used(folder, processor, standardize):
+    usual, images = load_pretrained(folder), np.random.default_rng(0).random((2, 8, 8, 3), "f4")
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    own = load_pretrained(folder)
+    # The images that ImageNet's scale takes to the same values.
+    twins = standardize(images) * [0.229, 0.224, 0.225] + [0.485, 0.456, 0.406]
+    expected = jax.jit(usual.module.apply)(usual.weights, twins)
+    np.testing.assert_allclose(jax.jit(own.module.apply)(own.weights, images), expected, atol=1e-4)
+    assert own.sha256 != usual.sha256  # Cached features and adapters belong to one of them.
+
+
+def resnet_folder(folder, stages, **config):
+    """A ResNet of basic blocks in timm's layout, under the config of a ResNet-18."""
+    layers, width = {("conv1", "bn1"): (64, 3, 7, 7)}, 64
+    for stage, count in enumerate(stages):
+        for block in range(count):
+            at, before, width = f"layer{stage + 1}.{block}", width, 64 << stage
+            layers[f"{at}.conv1", f"{at}.bn1"] = (width, before, 3, 3)
+            layers[f"{at}.conv2", f"{at}.bn2"] = (width, width, 3, 3)
+            if before != width:
+                layers[f"{at}.downsample.0", f"{at}.downsample.1"] = (width, before, 1, 1)
+    tensors = {}
+    for (convolution, norm), shape in layers.items():
+        tensors[f"{convolution}.weight"] = np.zeros(shape, np.int8)
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            tensors[f"{norm}.{name}"] = np.ones(shape[0], np.int8)
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"architecture": "resnet18", **config}))
+    return folder
+
+
+def test_a_resnet_is_the_one_that_its_config_describes(tmp_path):
+    halves = {"mean": [0.5] * 3, "std": [0.5] * 3}
+    network = load_pretrained(resnet_folder(tmp_path, (2, 2, 2, 2), pretrained_cfg=halves))
+    assert network.module.input_scale == ((0.5,) * 3, (0.5,) * 3)
+    with pytest.raises(UserError, match="global_pool 'avg' are supported, not 'max'"):
+        load_pretrained(resnet_folder(tmp_path, (2, 2, 2, 2), global_pool="max"))
+    with pytest.raises(UserError, match=r"resnet18 has no place for layer1\.2\."):
+        load_pretrained(resnet_folder(tmp_path, (3, 4, 6, 3)))

@@ -1,6 +1,7 @@
 """What the pretrained families share: a stem, a row of blocks, and a summary after any block."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,17 +13,24 @@ from tsa_jax.types import PyTree
 Edit = Callable[[int, str, jax.Array], jax.Array]
 """`(block, site, activations) -> activations`: where an adapter enters a frozen block."""
 
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+class InputScale(NamedTuple):
+    """Each colour's mean and standard deviation, for pixels in [0, 1]. ImageNet's by default."""
+
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    deviation: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+    def standardize(self, images: jax.Array) -> jax.Array:
+        """Puts RGB images, as bytes or in [0, 1], on the scale that a network was trained on."""
+        x = images / 255 if images.dtype == jnp.uint8 else images
+        return (x - jnp.array(self.mean)) / jnp.array(self.deviation)
+
+
+IMAGENET_SCALE = InputScale()
 
 
 def unedited(block: int, site: str, x: jax.Array) -> jax.Array:
     return x
-
-
-def standardized(images: jax.Array) -> jax.Array:
-    """RGB images, as bytes or in [0, 1], on the scale that both families were trained on."""
-    x = images / 255 if images.dtype == jnp.uint8 else images
-    return (x - jnp.array(_MEAN)) / jnp.array(_DEVIATION)
 
 
 class Backbone(nn.Module):
@@ -30,6 +38,8 @@ class Backbone(nn.Module):
 
     Call the other methods through Flax: `module.apply(weights, images, method="stem")`.
     """
+
+    input_scale: InputScale = IMAGENET_SCALE
 
     @property
     def depth(self) -> int:

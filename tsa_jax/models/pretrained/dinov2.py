@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.errors import UserError
-from tsa_jax.models.pretrained.backbone import Backbone, Edit, standardized, unedited
+from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
 from tsa_jax.types import PyTree
 
 
@@ -136,7 +136,8 @@ class Dinov2(Backbone):
 
     def _tokens(self, patches: Patches) -> jax.Array:
         n, slots = patches.pixels.shape[:2]
-        x = self.patches(standardized(jnp.asarray(patches.pixels)).reshape(n, slots, -1))
+        pixels = self.input_scale.standardize(jnp.asarray(patches.pixels))
+        x = self.patches(pixels.reshape(n, slots, -1))
         x += jax.vmap(partial(_resized, jnp.asarray(self.positions), slots))(
             jnp.asarray(patches.grid)
         )
@@ -166,8 +167,12 @@ def _resized(table: jax.Array, slots: int, grid: jax.Array) -> jax.Array:
     return jnp.einsum("ti,tj,tijc->tc", down, across, table[rows[..., None], columns[:, None]])
 
 
-def read(config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> tuple[Dinov2, PyTree]:
-    """The network that a `config.json` describes, and the checkpoint's tensors as its weights."""
+def read(config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> tuple[Dinov2, PyTree]:
+    """The network that a `config.json` describes, and its weights.
+
+    Args:
+        tensors: The checkpoint's. Those that are used, or that features never need, are removed.
+    """
     if config.get("use_swiglu_ffn") or config.get("hidden_act", "gelu") != "gelu":
         raise UserError("Only DINOv2 with a GELU MLP is supported: small, base or large.")
     width, patch = config["hidden_size"], config["patch_size"]
@@ -180,18 +185,23 @@ def read(config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> tuple[
         grid=config["image_size"] // patch,
         epsilon=config["layer_norm_eps"],
     )
-    tensors = {name.removeprefix("dinov2."): value for name, value in tensors.items()}
+    prefix = "dinov2." if "dinov2.layernorm.weight" in tensors else ""  # A model with a head.
+    for unused in (f"{prefix}embeddings.mask_token", "classifier.weight", "classifier.bias"):
+        tensors.pop(unused, None)
+
+    def take(name: str) -> np.ndarray:
+        return tensors.pop(prefix + name)
 
     def norm(name: str) -> PyTree:
-        return {"scale": tensors[f"{name}.weight"], "bias": tensors[f"{name}.bias"]}
+        return {"scale": take(f"{name}.weight"), "bias": take(f"{name}.bias")}
 
     def dense(*names: str, scale: np.ndarray | float = 1) -> PyTree:
-        kernel = np.concatenate([tensors[f"{name}.weight"] for name in names]).T
-        bias = np.concatenate([tensors[f"{name}.bias"] for name in names])
+        kernel = np.concatenate([take(f"{name}.weight") for name in names]).T
+        bias = np.concatenate([take(f"{name}.bias") for name in names])
         return {"kernel": kernel * scale, "bias": bias * scale}
 
     def block(at: str) -> PyTree:
-        scales = [tensors[f"{at}.layer_scale{i}.lambda1"] for i in (1, 2)]
+        scales = [take(f"{at}.layer_scale{i}.lambda1") for i in (1, 2)]
         return {
             "norm1": norm(f"{at}.norm1"),
             "qkv": dense(*(f"{at}.attention.attention.{x}" for x in ("query", "key", "value"))),
@@ -201,14 +211,14 @@ def read(config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> tuple[
             "fc2": dense(f"{at}.mlp.fc2", scale=scales[1]),
         }
 
-    positions = tensors["embeddings.position_embeddings"][0]
+    positions = take("embeddings.position_embeddings")[0]
     projection = "embeddings.patch_embeddings.projection"
     return module, {
-        "class_token": tensors["embeddings.cls_token"][0, 0] + positions[0],
+        "class_token": take("embeddings.cls_token")[0, 0] + positions[0],
         "positions": positions[1:].reshape(module.grid, module.grid, width),
         "patches": {
-            "kernel": tensors[f"{projection}.weight"].transpose(2, 3, 1, 0).reshape(-1, width),
-            "bias": tensors[f"{projection}.bias"],
+            "kernel": take(f"{projection}.weight").transpose(2, 3, 1, 0).reshape(-1, width),
+            "bias": take(f"{projection}.bias"),
         },
         "norm": norm("layernorm"),
         **{f"block_{i}": block(f"encoder.layer.{i}") for i in range(module.count)},

@@ -5,15 +5,17 @@ import hashlib
 import json
 import os
 import pathlib
+from typing import Any
 
+import flax.errors
 import jax
 import numpy as np
 
 from tsa_jax.data.images import MAX_IMAGE_SIZE
-from tsa_jax.data.messages import reason
+from tsa_jax.data.messages import reason, some
 from tsa_jax.errors import UserError
 from tsa_jax.models.pretrained import dinov2, hub, residual
-from tsa_jax.models.pretrained.backbone import Backbone
+from tsa_jax.models.pretrained.backbone import IMAGENET_SCALE, Backbone, InputScale
 from tsa_jax.types import PyTree
 
 DEFAULT = "dinov2_small"
@@ -30,7 +32,8 @@ class Pretrained:
         weights: Its variables, on the host. Pass them to a compiled function as an argument:
             closing over them would copy them into the program.
         revision: The publisher's commit, or `None` for a folder.
-        sha256: The checksum of `model.safetensors`.
+        sha256: The checksum of `model.safetensors`. If the input scale is not ImageNet's, it is
+            the checksum of that and the scale together.
     """
 
     name: str
@@ -58,7 +61,7 @@ def load_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
     """Opens `dinov2_small` or `resnet18`, downloading it once, or the checkpoint in a folder.
 
     A folder holds the `config.json` and `model.safetensors` of a DINOv2 in transformers' layout
-    or of a ResNet in timm's.
+    or of a ResNet in timm's. A `preprocessor_config.json` beside them sets the input scale.
     """
     name = os.fspath(name)
     published = hub.PUBLISHED.get(name)
@@ -73,6 +76,10 @@ def load_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
             "they will be downloaded again."
         )
     module, params = _read(config, path)
+    if not published:
+        _check_shapes(module, params, path)
+    if module.input_scale != IMAGENET_SCALE:  # The same weights then give other features.
+        sha256 = hashlib.sha256(json.dumps([sha256, module.input_scale]).encode()).hexdigest()
     return Pretrained(
         name, module, {"params": params}, published.revision if published else None, sha256
     )
@@ -81,10 +88,7 @@ def load_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
 def _read(config_path: pathlib.Path, path: pathlib.Path) -> tuple[Backbone, PyTree]:
     import safetensors.numpy
 
-    try:
-        config = dict(json.loads(config_path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise UserError(f"{config_path} is damaged ({reason(error)}). Copy it again.") from error
+    config = _read_json(config_path)
     architecture = str(config.get("architecture") or config.get("model_type"))
     if architecture != "dinov2" and architecture not in residual.SIZES:
         raise UserError(
@@ -104,8 +108,52 @@ def _read(config_path: pathlib.Path, path: pathlib.Path) -> tuple[Backbone, PyTr
     except UserError:
         raise
     except (KeyError, ValueError, TypeError) as error:
-        raise UserError(
-            f"{path} does not fit its config.json ({type(error).__name__}: {reason(error)}). "
-            "Copy both from the same model."
-        ) from error
+        raise _misfit(path, f"{type(error).__name__}: {reason(error)}") from error
+    if tensors:
+        raise _misfit(path, f"a {architecture} has no place for {some(sorted(tensors), 3)}")
+    module = module.clone(input_scale=_input_scale(config, config_path.parent))
     return module, jax.tree.map(np.ascontiguousarray, params)
+
+
+def _input_scale(config: dict[str, Any], folder: pathlib.Path) -> InputScale:
+    """timm keeps the scale in its config, and transformers in a file beside it."""
+    path, timm = folder / "preprocessor_config.json", config.get("pretrained_cfg", {})
+    processor = _read_json(path) if path.is_file() else {}
+    mean = timm.get("mean", processor.get("image_mean", IMAGENET_SCALE.mean))
+    deviation = timm.get("std", processor.get("image_std", IMAGENET_SCALE.deviation))
+    if not processor.get("do_normalize", True):
+        mean, deviation = 0, 1
+    # The processor's mean and deviation apply to bytes times this factor.
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    try:
+        scale = [np.broadcast_to(x, 3) / (255 * factor) for x in (mean, deviation)]
+    except (ValueError, TypeError) as error:
+        raise UserError(
+            f"The image mean and deviation in {folder} must each be one number or three, not "
+            f"{mean} and {deviation}."
+        ) from error
+    if np.allclose(scale, IMAGENET_SCALE):
+        return IMAGENET_SCALE
+    return InputScale(*(tuple(x.tolist()) for x in scale))
+
+
+def _check_shapes(module: Backbone, params: PyTree, path: pathlib.Path) -> None:
+    """Refuses weights of other sizes than the config gives, such as a wide ResNet's."""
+    images = jax.ShapeDtypeStruct((1, 2 * module.stride, 2 * module.stride, 3), np.float32)
+    try:
+        jax.eval_shape(module.apply, {"params": params}, images)
+    except (flax.errors.FlaxError, ValueError, TypeError) as error:
+        raise _misfit(path, reason(error)) from error
+
+
+def _read_json(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{path} is damaged ({reason(error)}). Copy it again.") from error
+
+
+def _misfit(path: pathlib.Path, cause: str) -> UserError:
+    return UserError(
+        f"{path} does not fit its config.json ({cause}). Copy both from the same model."
+    )

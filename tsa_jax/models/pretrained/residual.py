@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from tsa_jax.errors import UserError
-from tsa_jax.models.pretrained.backbone import Backbone, Edit, standardized, unedited
+from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
 from tsa_jax.types import PyTree
 
 # The blocks of each stage, and whether they are bottlenecks.
@@ -78,7 +78,7 @@ class ResNet(Backbone):
         ]
 
     def stem(self, images: jax.Array) -> jax.Array:
-        x = nn.relu(self.first(standardized(images)))
+        x = nn.relu(self.first(self.input_scale.standardize(images)))
         return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
     def run(self, x: jax.Array, start: int, stop: int, edit: Edit = unedited) -> jax.Array:
@@ -90,18 +90,28 @@ class ResNet(Backbone):
         return x.mean((1, 2))[:, None]
 
 
-def read(config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> tuple[ResNet, PyTree]:
-    """The network that a `config.json` describes, and the checkpoint's tensors as its weights."""
-    trained = config.get("pretrained_cfg", {})
-    if config.get("model_args") or not np.allclose(trained.get("std", [0.229])[0], 0.229):
-        raise UserError("Only ResNets with timm's default layers and input scale are supported.")
-    module = ResNet(*SIZES[config["architecture"]])
+def read(config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> tuple[ResNet, PyTree]:
+    """The network that a `config.json` describes, and its weights.
+
+    Args:
+        tensors: The checkpoint's. Those that are used, or that features never need, are removed.
+    """
+    if config.get("model_args"):
+        raise UserError("Only ResNets with timm's default layers are supported: no model_args.")
+    if (pooling := config.get("global_pool") or "avg") not in ("avg", "fast", "fastavg"):
+        raise UserError(f"Only ResNets with global_pool 'avg' are supported, not {pooling!r}.")
+    stages, bottleneck = SIZES[config["architecture"]]
+    module = ResNet(stages=stages, bottleneck=bottleneck)
+    for unused in ("fc.weight", "fc.bias"):
+        tensors.pop(unused, None)
 
     def folded(convolution: str, norm: str) -> PyTree:
-        scale = tensors[f"{norm}.weight"] / np.sqrt(tensors[f"{norm}.running_var"] + _EPSILON)
+        tensors.pop(f"{norm}.num_batches_tracked", None)
+        variance = tensors.pop(f"{norm}.running_var")
+        scale = tensors.pop(f"{norm}.weight") / np.sqrt(variance + _EPSILON)
         return {
-            "kernel": tensors[f"{convolution}.weight"].transpose(2, 3, 1, 0) * scale,
-            "bias": tensors[f"{norm}.bias"] - tensors[f"{norm}.running_mean"] * scale,
+            "kernel": tensors.pop(f"{convolution}.weight").transpose(2, 3, 1, 0) * scale,
+            "bias": tensors.pop(f"{norm}.bias") - tensors.pop(f"{norm}.running_mean") * scale,
         }
 
     def block(at: str) -> PyTree:
