@@ -1,10 +1,13 @@
 """Sensor images give the same picture as their 8-bit twins."""
 
+import io
 import struct
 import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from tests.data.helpers import PIXELS, ROWS, contents, encode, write
@@ -99,7 +102,17 @@ def tiff(values, deflate):
 
 
 @pytest.mark.parametrize("shift", [0, 4, 8])
-@pytest.mark.parametrize("save", [png, lambda x: tiff(x, False), lambda x: tiff(x, True)])
+@pytest.mark.parametrize(
+    "save",
+    [
+        png,
+        lambda x: tiff(x, False),
+        lambda x: tiff(x, True),
+        lambda x: b"P6 32 32 65535\n" + x.astype(">u2").tobytes(),
+        lambda x: b"P3\n# A camera\n32 32\n65535\n" + " ".join(map(str, x.ravel())).encode(),
+        lambda x: imagecodecs.jpeg2k_encode(x, reversible=True),
+    ],
+)
 def test_colour_files_keep_their_low_bytes(save, shift):
     np.testing.assert_array_equal(decode_image(save(COLOUR.astype(np.uint16) << shift), 32), COLOUR)
 
@@ -116,3 +129,52 @@ def test_a_transparent_level_is_white_and_sets_no_scale():
     values = np.array([[65535, 4095], [0, 2048]], np.uint16)
     data = encode(Image.fromarray(values), transparency=65535)
     assert decode_image(data, 2)[..., 0].tolist() == [[255, 255], [0, 128]]
+
+
+def written(values, **options):
+    file = io.BytesIO()
+    tifffile.imwrite(file, values, **options)
+    return file.getvalue()
+
+
+STORAGE = [
+    {},
+    {"compression": "lzw", "predictor": True},
+    {"compression": "zlib", "byteorder": ">"},
+    {"tile": (16, 16)},
+]
+SCALES = [np.uint8(1), np.uint16(16), np.uint16(257), np.float32(1 / 255)]
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("photometric", ["rgb", "minisblack"])
+def test_bands_may_be_planes_or_interleaved(caplog, storage, scale, photometric):
+    values, options = COLOUR * scale, storage | {"photometric": photometric}
+    planes = written(values.transpose(2, 0, 1), planarconfig="separate", **options)
+    for data in (planes, written(values, planarconfig="contig", **options)):
+        np.testing.assert_array_equal(decode_image(data, 32), COLOUR)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+@pytest.mark.parametrize("scale", SCALES)
+def test_a_tiff_that_counts_down_from_white_is_no_negative(storage, scale):
+    ramp = np.tile(np.linspace(0, 255, 32).astype(np.uint8), (32, 1))
+    data = written((255 - ramp) * scale, photometric="miniswhite", **storage)
+    np.testing.assert_array_equal(decode_image(data, 32)[..., 0], ramp)
+
+
+def test_a_premultiplied_tiff_is_laid_on_white():
+    red = np.broadcast_to(np.uint16([32768, 0, 0, 32768]), (8, 8, 4))  # Pure red, half opaque.
+    data = written(red, photometric="rgb", extrasamples=["assocalpha"])
+    assert decode_image(data, 8, bits=16)[0, 0].tolist() == [255, 127, 127]
+
+
+def test_a_wide_tiff_is_turned_upright_and_names_what_is_left_out(caplog):
+    bands = np.dstack([COLOUR, COLOUR]).astype(np.uint16) * 257
+    upside_down = [(274, "H", 1, 3)]
+    options = {"photometric": "minisblack", "planarconfig": "contig", "extratags": upside_down}
+    data = written(np.stack([bands, bands]), **options)
+    np.testing.assert_array_equal(decode_image(data, 32), COLOUR[::-1, ::-1])
+    assert "Bands past the third" in caplog.text and "Only the first page" in caplog.text

@@ -77,6 +77,15 @@ def test_a_cut_off_cache_is_rebuilt(photos, keep):
     assert_standard(*load_dataset(photos))
 
 
+def test_a_cache_with_a_zeroed_block_is_rebuilt(photos):
+    load_dataset(photos)
+    (path,) = cache_files()
+    with open(path, "r+b") as file:
+        file.seek(4096)
+        file.write(bytes(4096))
+    assert_standard(*load_dataset(photos))
+
+
 def test_simultaneous_loads_build_once(photos, reads):
     start = threading.Barrier(4)
 

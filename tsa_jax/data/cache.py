@@ -10,8 +10,9 @@ import json
 import os
 import pathlib
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -24,7 +25,8 @@ from tsa_jax.data.turns import alone
 from tsa_jax.errors import UserError
 from tsa_jax.files import cache_root
 
-_VERSION = 2  # Raise it when the layout, or the pixels that a source decodes to, change.
+_VERSION = 3  # Raise it when the layout, or the pixels that a source decodes to, change.
+_READ_BYTES = 1 << 18
 
 Reader = Callable[[contextlib.ExitStack], Contents]
 """Lists a source's examples. What it opens, it leaves on the stack."""
@@ -134,7 +136,7 @@ def _write(
 
     draft = path.with_suffix(".tmp")  # The lock's holder owns it, so a killed build's is reused.
     try:
-        with open(draft, "wb") as file:
+        with open(draft, "w+b") as file:
             classes, bits, notices = decode_all(watched, size, file, bits)
             if not classes:
                 raise UserError(f"{name} holds no images. Check that its files are complete.")
@@ -142,6 +144,7 @@ def _write(
             file.writelines(stored.hashes.tobytes() for stored in classes)
             index = {
                 "version": _VERSION,
+                "checksum": _checksum(file, file.tell()),
                 "stamp": stamp,
                 "outside": outside,
                 "outside_stamp": _stamp(outside),
@@ -160,8 +163,17 @@ def _write(
         draft.unlink(missing_ok=True)
 
 
+def _checksum(file: BinaryIO, length: int) -> int:
+    """The CRC-32 of a file's first `length` bytes. The file is left just after them."""
+    checksum = 0
+    file.seek(0)
+    for start in range(0, length, _READ_BYTES):
+        checksum = zlib.crc32(file.read(min(_READ_BYTES, length - start)), checksum)
+    return checksum
+
+
 def _open(path: pathlib.Path, stamp: str) -> Decoded | None:
-    """Maps a cache file, or returns None if it is missing, stale or cut off."""
+    """Maps a cache file, or returns None if it is missing, stale or damaged."""
     try:
         with open(path, "rb") as file:
             end = file.seek(-8, os.SEEK_END)
@@ -173,8 +185,11 @@ def _open(path: pathlib.Path, stamp: str) -> Decoded | None:
                 return None
             counts = [count for _, _, count, _ in index["classes"]]
             total, size = sum(counts), index["size"]
-            if file.seek(total * size * size * 3) + 16 * total != start:
+            if total * (size * size * 3 + 16) != start:
                 return None
+            if _checksum(file, start) != index["checksum"]:
+                return None
+            file.seek(total * size * size * 3)
             rows, hashes = (
                 np.split(np.frombuffer(file.read(8 * total), dtype), np.cumsum(counts)[:-1])
                 for dtype in ("<i8", "<u8")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tsa_jax.data.bit_depth import eight_bits
-from tsa_jax.data.readers import picture_files, trees
+from tsa_jax.data.readers import picture_files, sensor_files, trees
 from tsa_jax.errors import UserError
 
 if TYPE_CHECKING:
@@ -77,10 +77,12 @@ def read(source: Any, name: str, bits: int | None = None, side: int | None = Non
     try:
         if not isinstance(source, bytes):
             return _from_image(source, None, name, bits)
+        if tiff := sensor_files.read_tiff(data, name):
+            return _from_sensor(tiff, name, bits)
         image = picture_files.open_file(data, name)
         if side:
             image.draft(None, (side, side))
-        return _from_image(image, picture_files.wide_colour(image, data, name), name, bits)
+        return _from_image(image, sensor_files.wide_colour(image, data, name), name, bits)
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many types on damaged files.
@@ -101,6 +103,24 @@ def _from_array(array: np.ndarray, name: str, bits: int | None) -> Picture:
     # An array does not say what its last band is, so any use of it is worth a line.
     washed = array.ndim == 3 and array.shape[2] != 3 and array[..., -1].min() < 255
     return _opaque(Image.fromarray(array), peak, bits, [Lost.OPACITY] if washed else [])
+
+
+def _from_sensor(sensor: sensor_files.SensorImage, name: str, bits: int | None) -> Picture:
+    from PIL import Image
+
+    height, width, bands = sensor.values.shape
+    pixels, peak = eight_bits(sensor.values[..., 0] if bands == 1 else sensor.values, bits, name)
+    pixels = pixels.reshape(height, width, bands)
+    if sensor.white_is_zero:  # After scaling, so that white is the sensor's own largest value.
+        colours = 3 if bands >= 3 else 1
+        pixels = np.dstack([255 - pixels[..., :colours], pixels[..., colours:]])
+    mode = ("L", "LA", "RGB", "RGBA")[bands - 1]
+    stored_as = mode.replace("A", "a") if sensor.premultiplied else mode
+    image = Image.frombytes(stored_as, (width, height), pixels.tobytes()).convert(mode)
+    if upright := _UPRIGHT.get(sensor.orientation):
+        image = image.transpose(Image.Transpose[upright])
+    losses = {Lost.PAGES: sensor.more_pages, Lost.BANDS: sensor.more_bands}
+    return _opaque(image, peak, bits, [lost for lost, happened in losses.items() if happened])
 
 
 def _from_image(image: Any, wide: np.ndarray | None, name: str, bits: int | None) -> Picture:

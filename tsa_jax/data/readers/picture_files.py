@@ -1,13 +1,11 @@
-"""Opening an image file with Pillow, with all of its bits, or saying why that cannot be done."""
+"""Opening an image file with Pillow, or saying why that cannot be done."""
 
 import contextlib
 import io
 import struct
-import sys
 import threading
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from tsa_jax.data.messages import reason
 from tsa_jax.data.readers import trees
@@ -27,7 +25,7 @@ _OTHER_CODECS = {
     **dict.fromkeys((50002, 52546), "JPEG XL"),
     **{34887: "LERC", 34925: "LZMA", 50000: "Zstandard", 50001: "WebP"},
 }
-_OTHER_BYTE = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+_COMPRESSION = 259  # The number of a TIFF tag.
 _OPENING = threading.Lock()
 
 
@@ -47,41 +45,24 @@ def open_file(data: bytes, name: str) -> "Image.Image":
             image = Image.open(io.BytesIO(data), formats=[f for f in _FORMATS if f in Image.OPEN])
         finally:
             Image.MAX_IMAGE_PIXELS = limit
-    if image.width * image.height > MAX_PIXELS:
-        raise UserError(
-            f"{name} is {image.width} x {image.height} pixels, over the limit of "
-            f"{MAX_PIXELS // 10**6} megapixels. Shrink or remove it."
-        )
+    check_size(image.width, image.height, name)
     return image
 
 
-def wide_colour(image: Any, data: bytes, name: str) -> np.ndarray | None:
-    """The uint16 values of a colour PNG or TIFF of 16 bits a band, or None for any other file.
-
-    Pillow keeps only the high bytes of these. Told the wrong byte order, it gives the low ones.
-    """
-    if image.format not in ("PNG", "TIFF") or image.mode not in ("RGB", "RGBA") or not image.tile:
-        return None
-    png = image.format == "PNG"
-    layout = image.tile[0].args if png else image.tile[0].args[0]
-    if not layout.startswith(("RGB;16", "RGBA;16", "RGBX;16", "LA;16")):
-        return None
-
-    def read(layout: str) -> np.ndarray:
-        again: Any = open_file(data, name)
-        again.tile = [t._replace(args=layout if png else (layout, *t.args[1:])) for t in again.tile]
-        return np.asarray(again)
-
-    if layout == "LA;16B":
-        return read("RGBA").view(">u2")
-    return np.asarray(image).astype(np.uint16) << 8 | read(layout[:-1] + _OTHER_BYTE[layout[-1]])
+def check_size(width: int, height: int, name: str, bands: int = 1) -> None:
+    """Refuses an image that is too large to decode. Every four bands count as one image."""
+    if width * height * max(1, bands / 4) > MAX_PIXELS:
+        raise UserError(
+            f"{name} is {width} x {height} pixels, over the limit of "
+            f"{MAX_PIXELS // 10**6} megapixels. Shrink or remove it."
+        )
 
 
 def failure(error: Exception, data: bytes, name: str) -> UserError:
     """Why the file that Pillow failed on cannot be read."""
     from PIL import Image
 
-    if (codec := _tiff_codec(data)) not in _USUAL_CODECS:
+    if (codec := tiff_tags(data).get(_COMPRESSION, 1)) not in _USUAL_CODECS:
         return UserError(
             f"{name} is a TIFF compressed with {_OTHER_CODECS.get(codec, f'method {codec}')}, and "
             "Pillow's codec for that is missing or cannot read it. Save it with LZW or Deflate."
@@ -96,14 +77,14 @@ def failure(error: Exception, data: bytes, name: str) -> UserError:
     return UserError(f"{name} {what}. Replace it with a JPEG or PNG, or remove it.")
 
 
-def _tiff_codec(data: bytes) -> int:
-    """A TIFF's compression tag; 1, which means none, if there is no such tag to read."""
-    from PIL.TiffImagePlugin import COMPRESSION, ImageFileDirectory_v2
+def tiff_tags(data: bytes) -> Mapping[int, Any]:
+    """The tags of a TIFF's first page, by number. Any other file, or a damaged one, has none."""
+    from PIL.TiffImagePlugin import ImageFileDirectory_v2
 
     with contextlib.suppress(SyntaxError, OSError, ValueError, OverflowError, struct.error):
         tags = ImageFileDirectory_v2(data[: 16 if data[2:3] == b"+" else 8])
         stream = io.BytesIO(data)
         stream.seek(tags.next)
         tags.load(stream)
-        return tags.get(COMPRESSION, 1)
-    return 1
+        return tags
+    return {}
