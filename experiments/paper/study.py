@@ -18,6 +18,7 @@ from absl import flags
 
 from tsa_jax.cli import flags as cli_flags
 from tsa_jax.cli import runtime
+from tsa_jax.cli.main import set_up_messages
 from tsa_jax.errors import UserError
 from tsa_jax.files import as_path, write_atomically
 from tsa_jax.recipes import presets, scoring
@@ -216,9 +217,7 @@ def main(
         return
     cli_flags.define_settings(values, [name for name in fields() if name not in _PLANNED])
     runtime.define_flags(values)
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("tsa_jax").setLevel(logging.INFO)
-    logging.getLogger("absl").setLevel(logging.ERROR)
+    set_up_messages()
     try:
         if rest := cli_flags.parse(values, sys.argv[1:]):
             raise UserError(f"Unexpected argument {rest[0]!r}. Flags are written --name=value.")

@@ -46,6 +46,18 @@ def test_gpu_hosts_compile_together_and_unused_gpus_are_named(events, monkeypatc
     assert "8 of the job's 16 GPUs" in events[3]
 
 
+def test_hosts_that_the_users_program_joined_are_set_up_as_from_flags(events, monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    values = {"jax_compilation_cache_dir": str(cache_root() / "compiled")}
+    monkeypatch.setattr(type(jax.config), "values", values)
+    monkeypatch.setattr(parallel, "greet", lambda: events.append("first exchange"))
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    for flags in ({}, JOINING):
+        events.clear()
+        startup.start(**flags)
+        assert events == ["backend", ("jax_enable_compilation_cache", False), "first exchange"]
+
+
 def test_hosts_that_have_not_joined_are_refused_at_the_start(monkeypatch, tmp_path):
     monkeypatch.setattr(jax, "process_count", lambda: 4)
     for begin in (tsa_jax.run, tsa_jax.Checkpoints):

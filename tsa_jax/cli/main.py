@@ -16,6 +16,7 @@ from absl import flags
 from tsa_jax.cli.commands import COMMANDS
 from tsa_jax.cli.flags import parse
 from tsa_jax.cli.help import describe
+from tsa_jax.data.messages import Once
 from tsa_jax.errors import UserError
 from tsa_jax.formulations import formulation
 from tsa_jax.recipes.own_code import raised_within
@@ -27,7 +28,7 @@ _AGAIN = "Run the same command again to continue."
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command line, and returns its exit status."""
-    _set_up_messages()
+    set_up_messages()
     try:
         with enforced():
             _dispatch(list(sys.argv[1:] if argv is None else argv))
@@ -92,12 +93,10 @@ class _Notices(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._shown: set[str] = set()
+        self.addFilter(Once())
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (text := record.getMessage()) not in self._shown:
-            self._shown.add(text)
-            _tell(text)
+        _tell(record.getMessage())
 
 
 def _tell(text: str) -> None:
@@ -109,7 +108,8 @@ def _nowhere() -> TextIO:
     return open(os.devnull, "w")
 
 
-def _set_up_messages() -> None:
+def set_up_messages() -> None:
+    """Sends the library's messages to standard error, each once, and quiets other libraries."""
     sys.stdout, sys.stderr = sys.stdout or _nowhere(), sys.stderr or _nowhere()  # If closed.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # A terminal may not be able to show every name.

@@ -1,12 +1,40 @@
 """Wording shared by the errors and notices about data."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+_log = logging.getLogger("tsa_jax.data")
 
 
 def notice(message: str) -> None:
     """Tells the user about something that was decided or left out for them."""
-    logging.getLogger("tsa_jax.data").warning("%s", message)
+    _log.warning("%s", message)
+
+
+class Once(logging.Filter):
+    """Lets each distinct message through the first time only."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        is_new = text not in self._shown
+        self._shown.add(text)
+        return is_new
+
+
+@contextlib.contextmanager
+def each_notice_once() -> Iterator[None]:
+    """Drops repeated notices within a call that opens the same data several times."""
+    once = Once()
+    _log.addFilter(once)
+    try:
+        yield
+    finally:
+        _log.removeFilter(once)
 
 
 def some(names: Iterable[object], limit: int = 5, total: int | None = None) -> str:

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from tsa_jax import rehearsal
+from tsa_jax.data.messages import each_notice_once
 from tsa_jax.errors import UserError
 from tsa_jax.files import write_atomically
 from tsa_jax.formulations import formulation
@@ -43,7 +44,7 @@ def run(workdir: str | os.PathLike[str], **settings: Any) -> Record:
     Args:
         settings: The flags of `tsa-jax train`, by name. `network`, `method` and `dataset` may also
             be the objects that a reference would name. With `seeds`, each gets a run of its own
-            inside `workdir`, and the results' intervals are across them.
+            inside `workdir`, and the results' intervals cover both tasks and seeds.
 
     Returns:
         What `results.json` holds.
@@ -51,7 +52,8 @@ def run(workdir: str | os.PathLike[str], **settings: Any) -> Record:
     where = {one.name: settings.pop(one.name) for one in startup.SETTINGS if one.name in settings}
     startup.start(**where)
     profile = settings.pop("profile", None)
-    with formulation(settings.pop("formulation", None)), profiling.enabled(profile):
+    chosen = settings.pop("formulation", None)
+    with formulation(chosen), profiling.enabled(profile), each_notice_once():
         return _run(workdir, settings)
 
 

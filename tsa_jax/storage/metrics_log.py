@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from tsa_jax import files
-from tsa_jax.data.messages import notice, some
+from tsa_jax.data.messages import notice, reason, some
 
 METRICS = "metrics.jsonl"
 Line = dict[str, Any]
@@ -71,6 +71,7 @@ class MetricsLog:
         self._log = _Growing(workdir / METRICS, b"".join(map(_as_json, lines)))
         self._boards, self._flushed = workdir / "tensorboard", time.monotonic()
         self._events: dict[str, _Growing] = {}
+        self._writes_events = True
         files.remove_tree(self._boards)  # A copy of the log, so it is redone.
         self._backlog = lines  # Importing tensorboardX is slow, so it waits for the first step.
 
@@ -102,11 +103,19 @@ class MetricsLog:
             self.flush()
 
     def _catch_up(self) -> None:
-        for line in self._backlog:
-            if (phase := line["phase"]) not in self._events:
-                name = f"events.out.tfevents.{int(time.time())}"
-                self._events[phase] = _Growing(self._boards / phase / name)
-            self._events[phase].append(_as_event(line))
+        try:
+            for line in self._backlog if self._writes_events else ():
+                event = _as_event(line)
+                if (phase := line["phase"]) not in self._events:
+                    name = f"events.out.tfevents.{int(time.time())}"
+                    self._events[phase] = _Growing(self._boards / phase / name)
+                self._events[phase].append(event)
+        except ImportError as error:
+            self._writes_events = False
+            notice(
+                f"This run writes no TensorBoard files, because tensorboardX cannot be imported "
+                f"({reason(error)}). {METRICS} has the same numbers."
+            )
         self._backlog = []
 
 

@@ -1,13 +1,13 @@
 """A user's own `TaskSource` as a kind of task. Its first tasks say what the problem is."""
 
 import hashlib
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from tsa_jax.data.messages import notice
 from tsa_jax.errors import UserError
 from tsa_jax.losses import accuracy, cross_entropy, mean_squared_error
 from tsa_jax.settings import Settings
@@ -15,7 +15,6 @@ from tsa_jax.tasks.kind import SPLITS, Problem, Record, TaskKind
 from tsa_jax.types import Batch, Padded, PyTree, Task, TaskSource
 
 _TRIED = 17  # Tasks of each split. It is unlikely to equal another of their dimensions.
-_log = logging.getLogger(__name__)
 
 
 class OwnSource(TaskKind):
@@ -160,13 +159,13 @@ class OwnSource(TaskKind):
                     "sampled tasks of different shapes. Pad them to one shape with tsa_jax.Padded"
                 )
         if _digest(again) != _digest(jax.tree.map(lambda x: x[[3, 1]], train)):
-            _log.warning(
-                "%s gives other tasks when it is asked again, so its runs will not repeat or "
-                "resume, and a control is not paired. Draw a task from its split and index.",
-                self._flag,
+            notice(
+                f"{self._flag} gives other tasks when it is asked again, so its runs will not "
+                "repeat or resume, and a control is not paired. Draw a task from its split and "
+                "index."
             )
         if _digest(train) == _digest(self._tried["test"]):
-            _log.warning("%s ignores the split, so its test tasks are trained on.", self._flag)
+            notice(f"{self._flag} ignores the split, so its test tasks are trained on.")
 
     def _count_outputs(self, trained: Record | None) -> int:
         declared, targets = getattr(self._source, "outputs", None), self._one.targets

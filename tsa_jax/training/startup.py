@@ -37,14 +37,17 @@ _log = logging.getLogger(__name__)
 
 
 def start(**given: Any) -> None:
-    """Applies `SETTINGS`. It opens no socket unless they ask for several hosts."""
+    """Applies `SETTINGS`. It opens no socket unless they ask for several hosts.
+
+    Hosts that the user's program has already joined are set up as those that are joined here.
+    """
     s = {
         one.name: one.check(given[one.name]) for one in SETTINGS if given.get(one.name) is not None
     }
     prepare(s.get("cpu_devices"))
     manual = [s.get(name) for name in ("coordinator", "num_processes", "process_id")]
     if all(value is None for value in manual):
-        if not s.get("detect_cluster"):
+        if not (s.get("detect_cluster") or jax.distributed.is_initialized()):
             parallel.check_connected()
             return
     elif None in manual or s.get("detect_cluster"):
@@ -55,10 +58,9 @@ def start(**given: Any) -> None:
         raise UserError(f"--process_id must be below --num_processes={s['num_processes']}.")
     elif not s["coordinator"].rpartition(":")[2].isdigit():
         raise UserError(f"--coordinator must be HOST:PORT. Got {s['coordinator']!r}.")
-    if jax.distributed.is_initialized():
-        return
     try:
-        parallel.connect(manual[0], manual[1], manual[2], s.get("peer_timeout", 60))
+        if not jax.distributed.is_initialized():
+            parallel.connect(manual[0], manual[1], manual[2], s.get("peer_timeout", 60))
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"Could not join the other hosts: {str(error).splitlines()[0]} "
@@ -94,7 +96,9 @@ def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
     A program that has already used JAX keeps its own set-up.
     """
     if xla_bridge.backends_are_initialized():
-        if cpu_devices not in (None, count := len(jax.local_devices(backend="cpu"))):
+        # With JAX_PLATFORMS=cuda or tpu there is no CPU backend, so only the default one is asked.
+        count = jax.local_device_count()
+        if cpu_devices not in (None, count) and jax.default_backend() == "cpu":
             raise UserError(
                 f"cpu_devices={cpu_devices} comes too late: JAX has started with {count}. Leave it "
                 "out, or set jax_num_cpu_devices before any other use of JAX."
