@@ -29,7 +29,7 @@ def test_the_title_states_the_task_and_what_the_intervals_count():
         "Means of 20 test episodes a domain, with 95% intervals.",
     ]
     scope = plots.title("TSA", combine([one, other]), "Clusters")[1]
-    assert "across the seeds. Clusters are those of seed 3." in scope
+    assert "intervals over both. Clusters are those of seed 3." in scope
 
 
 def test_scores_stand_beside_chance_and_differences_beside_zero():

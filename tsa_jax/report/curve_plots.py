@@ -77,7 +77,9 @@ def _title(runs: Sequence[Run], fitted: bool) -> list[str]:
     task, scope = zip(*titles, strict=True)
     return [
         task[0] if len(set(task)) == 1 else f"{subject}, on different tasks",
-        scope[0] if len(set(scope)) == 1 else "Means with 95% intervals, across seeds if several.",
+        scope[0]
+        if len(set(scope)) == 1
+        else "Means with 95% intervals, also over seeds if several.",
     ]
 
 

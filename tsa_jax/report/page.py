@@ -116,8 +116,8 @@ def _results_section(runs: Sequence[Run]) -> Iterator[str]:
     )
     yield (
         '<p class="note">Means with 95% intervals. Runs that differ only in seed share a row, '
-        "whose interval is across the seeds. Any other interval covers the choice of episodes, and "
-        f"not the training seed.{escape(''.join(controls))}</p>"
+        "whose interval covers both episodes and seeds. Any other interval covers the choice of "
+        f"episodes, and not the training seed.{escape(''.join(controls))}</p>"
     )
     for metric in dict.fromkeys(run.results["metric"] for run in runs):
         group = [run for run in runs if run.results["metric"] == metric]
@@ -141,8 +141,8 @@ def _paired_section(runs: Sequence[Run]) -> Iterator[str]:
         '<p class="note">Differences are taken episode by episode, so only runs scored on the same '
         f"episodes are compared; more than {tables.ALL_PAIRS_UP_TO} such runs are each compared "
         "with the first. Groups of seeds are paired seed by seed, on the seeds that both have, and "
-        "the interval is across those. Unresolved means that the 95% interval includes zero. There "
-        "is no correction for making several comparisons.</p>"
+        "the interval covers those too. Unresolved means that the 95% interval includes zero. "
+        "There is no correction for making several comparisons.</p>"
     )
     yield from _with_sources(table)
 
@@ -157,7 +157,7 @@ def _seeds_section(groups: Sequence[Run]) -> Iterator[str]:
     for name, results, _ in groups:
         if "seeds" in results:
             yield f"<h2>The seeds of {escape(name)}</h2>"
-            yield '<p class="note">Intervals are over episodes for one seed, else over seeds.</p>'
+            yield '<p class="note">The interval of the mean covers both episodes and seeds.</p>'
             yield from _with_sources(seed_groups.seeds_table(results))
             if len(results["by_domain"]) > 1:
                 yield tables.domain_table(results).html()

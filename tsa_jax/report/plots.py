@@ -39,9 +39,7 @@ def title(subject: str, results: Results, of_one_seed: str = "") -> list[str]:
         count += " a domain" * (len(results["by_domain"]) > 1)
     scope = f"Means of {count}, with 95% intervals."
     if len(seeds) > 1:
-        scope = (
-            f"Means of {len(seeds)} seeds, each on {count}, with 95% intervals across the seeds."
-        )
+        scope = f"Means of {len(seeds)} seeds, each on {count}, with 95% intervals over both."
         scope += f" {of_one_seed} are those of seed {seeds[0]}." * bool(of_one_seed)
     return [f"{subject} on {data}: {task_with_mode(results)}", scope]
 
