@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tsa_jax.report.summary import summarize
 from tsa_jax.storage import metrics_log
 from tsa_jax.tasks.cluster_images import ClusterImages
 from tsa_jax.tasks.curves import RegressionTasks
+from tsa_jax.training import loop, optimizers
 
 SETTINGS = {"image_size": 8, "filters": 4, "depth": 2, "ways": 3, "shots": 2, "queries": 2}
 SETTINGS |= {"warm_steps": 2, "steps": 0, "cluster_warm_steps": 6, "cluster_steps": 2}
@@ -114,9 +117,44 @@ def test_the_wide_control_is_just_as_large_as_all_clusters_and_takes_all_steps(c
     folder, results = curves
     model = open_trained(folder, {})
     wide = controls.stored(model)["control"]
-    assert results["control"]["kind"] == "wide" and steps_of(folder, "control") == [1, 2, 3, 4, 5]
+    assert results["control"]["kind"] == "wide"
+    assert (steps_of(folder, "control_meta"), steps_of(folder, "control")) == ([1, 2], [1, 2, 3])
     assert size(model.params.initializations) == 3 * 61  # h² + 4h + 1 weights.
     assert wide.plan.config.hidden == (12, 12) and size(wide.params) == 193  # 11 gives 166.
+
+
+def test_the_wide_control_has_tsas_settings_and_schedule_in_every_phase(tmp_path, monkeypatch):
+    """Nothing is trained: each phase only says how it would be."""
+    loops, annealed = [], set()
+
+    def train(update, params, tasks, *, steps, schedule, first_task, validations, label, **_):
+        loops.append((label, steps, schedule(np.arange(steps)).tolist(), first_task, validations))
+        return params
+
+    def method(network, loss_fn, *, steps, **_):  # MAML++ anneals its loss over a share of these.
+        annealed.add(steps)
+        return tsa_jax.learners.maml(network(1), loss_fn, inner_steps=0)
+
+    rates, optimizer = [], optimizers.optimizer
+    monkeypatch.setattr(loop, "train", train)
+    monkeypatch.setattr(optimizers, "optimizer", lambda c, x: rates.append(x) or optimizer(c, x))
+    settings = {"steps": 7, "cluster_steps": 3, "clusters": 2, "cluster_tasks": 4, "hidden": 2}
+    settings |= {"schedule": "linear", "outer_lr": 0.02, "cluster_lr": 0.005, "episodes": 2}
+    tsa_jax.run(tmp_path, method=method, tsa=True, controls="wide", **settings)
+    assert ["control" in label for label, *_ in loops] == [False, False, True, True]
+    assert [x[1:] for x in loops[2:]] == [x[1:] for x in loops[:2]]
+    assert rates == [0.02, 0.005] * 2 and annealed == {7}
+
+
+def test_a_wide_control_does_not_go_on_from_work_that_had_another_start(curves, tmp_path):
+    folder = shutil.copytree(curves[0], tmp_path / "run")
+    for name in ("results.json", "control.safetensors", "control_first_phase.safetensors"):
+        (folder / name).unlink()
+    (folder / "checkpoints/control/3").rename(folder / "checkpoints/control/5")
+    with open(folder / "metrics.jsonl", "a") as log:
+        log.write('{"phase": "control", "step": 5, "loss": 1.0}\n')
+    again = tsa_jax.run(folder, dataset="regression", controls="wide,random", **CURVES)
+    assert again["control"] == curves[1]["control"] and steps_of(folder, "control") == [1, 2, 3]
 
 
 def test_the_random_control_sends_every_family_to_every_cluster(curves):

@@ -1,18 +1,19 @@
 """TSA's controls. Each takes TSA's steps, and lacks one thing that TSA has.
 
 `single` is θ* trained on. `shared` has TSA's routes, batches and statistics for each cluster, but
-one set of weights. `wide` is one network with the parameters of all the clusters. `random` has
-as many clusters, to which tasks are sent at random.
+one set of weights. `wide` is `single` on a network with the parameters of all the clusters, so it
+goes through the first phases too. `random` has as many clusters, to which tasks are sent at random.
 """
 
 import bisect
 import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
+from tsa_jax.data.messages import notice, some
 from tsa_jax.errors import UserError
 from tsa_jax.recipes import phases, sharing
 from tsa_jax.recipes.config import ALL
@@ -20,13 +21,18 @@ from tsa_jax.recipes.phases import Phase, Run
 from tsa_jax.recipes.plan import Plan
 from tsa_jax.recipes.trained import Trained
 from tsa_jax.storage import workdir as files
-from tsa_jax.training import loop, parallel
+from tsa_jax.training import parallel
 from tsa_jax.types import Clustered, PyTree
 
 ALIKE = ("single", "shared")  # The kinds that the run's own network and route can run.
 _WIDTHS = ("filters", "hidden")
-_UNCLUSTERED: dict[str, Any] = {"prune": False, "fall_back": False, "shared_blocks": 0}
-_UNCLUSTERED |= {"stop_each": False, "recluster": False, "share_steps": "size"}
+# These options act on what a route has found, so a control without TSA's routes cannot have them.
+_UNROUTED: dict[str, Any] = {
+    "prune": False,
+    "stop_each": False,
+    "recluster": False,
+    "share_steps": "size",
+}
 
 
 class Control(NamedTuple):
@@ -79,7 +85,7 @@ def stored(model: Trained) -> dict[str, Control]:
         plan, file = model.plan, files.of_phase(name)
         if kind not in ALIKE and not plan.network.pretrained:
             kept = parallel.from_leader(functools.partial(files.open_model, model.path, file))
-            own = {x: kept.about["config"][x] for x in (*_WIDTHS, "routing", *_UNCLUSTERED)}
+            own = {x: kept.about["config"][x] for x in (*_WIDTHS, "routing", *_UNROUTED)}
             plan = _with(plan, **own)
         found[name] = Control(kind, plan, model._replace(plan=plan).beside(file))
     return found
@@ -95,32 +101,50 @@ def _train(run: Run, model: Clustered, name: str, kind: str) -> Control:
         plan = _with(plan, shared_blocks=ALL, warm_together=True)
         start = sharing.tied(plan, phases.through(run, [phases.CLUSTER], start))
     elif kind == "random":
-        plan = _with(plan, **_UNCLUSTERED | {"routing": "random"})
+        plan = _with(plan, **_UNROUTED, routing="random")
         start = phases.copies(model)
     elif kind == "wide":
-        plan = _as_wide_as(plan, count)
-        start = loop.initialize(plan.base, run.tasks, seed=config.seed)
+        plan, start = _as_wide_as(plan, count), None
     run = run._replace(plan=plan, about=run.about | {"config": plan.config.to_dict()})
-    params = phases.through(run, phases.from_starts(plan.config, name), start)
+    first = _own_first_phases(run, name) if kind == "wide" else []
+    *warm, last = phases.from_starts(plan.config, name)
+
+    def train_on(run: Run, params: PyTree) -> PyTree:
+        params = last.make(run, params)
+        # TSA may return to θ*. Without supervised steps, this phase has validated that already.
+        if config.fall_back and warm and not isinstance(params, Clustered):
+            single = phases.through(run, first, start)
+            return single if phases.validates_better(run, single, params) else params
+        return params
+
+    params = phases.through(run, [*first, *warm, Phase(last.file, train_on)], start)
     return Control(kind, own if kind in ALIKE else plan, params)  # Those share TSA's programs.
 
 
+def _own_first_phases(run: Run, name: str) -> list[Phase]:
+    """The wide control's way to a θ* of its own, with the steps and the schedules of TSA's."""
+    *warm, meta = phases.first_phases(run.plan.config, f"{name}_")
+    if not any(run.directory.read_model(file) for file in (files.of_phase(name), meta.file)):
+        for later in (f"{name}_warm", name):  # Whatever they hold did not start from this θ*.
+            run.directory.discard(later)
+        if earlier := [record["name"] for record in run.about.get("earlier_data", ())]:
+            notice(
+                f"The wide control trains on this run's data only, while TSA started from weights "
+                f"that were trained on {some(earlier)}. That may account for some of the gap."
+            )
+    return [*warm, meta]
+
+
 def _as_wide_as(plan: Plan, clusters: int) -> Plan:
-    """The narrowest network with the parameters of so many. It takes every phase's steps anew."""
-    config, wanted = plan.config, clusters * _size(plan)
+    """The narrowest network with the parameters of so many, with every other setting the same."""
+    config, wanted = plan.config, _size(plan, clusters)
     widest = max(config.hidden, default=1) if config.network == "mlp" else config.filters
     factors = [width / widest for width in range(widest, 2 * clusters * widest)]
     at = bisect.bisect_left(
         factors, wanted, hi=len(factors) - 1, key=lambda x: _size(_widened(plan, x))
     )
-    return _with(
-        _widened(plan, factors[at]),
-        **_UNCLUSTERED,
-        steps=0,
-        cluster_steps=config.steps + config.cluster_steps,
-        cluster_warm_steps=config.warm_steps + config.cluster_warm_steps,
-        cluster_lr=config.outer_lr,
-    )
+    # A reused run's weights have the other width. Its steps are counted in this run's settings.
+    return _with(_widened(plan, factors[at]), init_from="", warm_from="", more_steps=0)
 
 
 def _widened(plan: Plan, factor: float) -> Plan:
@@ -137,5 +161,9 @@ def _with(plan: Plan, **changes: Any) -> Plan:
     return plan if config == plan.config else Plan(config, plan.problem, plan.code)
 
 
-def _size(plan: Plan) -> int:
-    return sum(int(np.prod(x.shape)) for x in jax.tree.leaves(plan.shapes()))
+def _size(plan: Plan, clusters: int = 1) -> int:
+    """The parameters of so many clusters, with those that they share counted once."""
+    sizes = [math.prod(x.shape) for x in jax.tree.leaves(plan.shapes())]
+    shared = jax.tree.leaves(sharing.shared_arrays(plan)) if clusters > 1 else []
+    once = sum(itertools.compress(sizes, shared))
+    return once + clusters * (sum(sizes) - once)

@@ -48,12 +48,17 @@ class Phase(NamedTuple):
     make: Callable[[Run, PyTree], PyTree]
 
 
-def first_phases(config: Config) -> list[Phase]:
-    """From nothing to the single initialization θ*."""
+def first_phases(config: Config, prefix: str = "") -> list[Phase]:
+    """From nothing to the single initialization θ*.
+
+    Args:
+        prefix: What starts the names of the files and phases, for a control that has its own.
+    """
     if config.init_from:
         return [Phase(files.FIRST_PHASE, _borrow_first_phase)]
-    warm = [Phase(files.WARM_START, _warm_start)] * (config.warm_steps > 0)
-    return [*warm, Phase(files.FIRST_PHASE, _meta_train)]
+    warm = Phase(prefix + files.WARM_START, functools.partial(_warm_start, prefix))
+    meta = Phase(prefix + files.FIRST_PHASE, functools.partial(_meta_train, prefix))
+    return [warm, meta] if config.warm_steps > 0 else [meta]
 
 
 def later_phases(config: Config, control: bool) -> list[Phase]:
@@ -79,7 +84,7 @@ def through(run: Run, phases: Sequence[Phase], start: PyTree = None) -> PyTree:
     if not phases:
         return start
     *earlier, last = phases
-    warm = last.file == files.WARM_START
+    warm = last.file.endswith(files.WARM_START)
     if stored := run.directory.read_model(last.file):
         like = _warm_shapes(run) if warm else run.plan.shapes(stored.kind == "clustered")
         return trained.restore(stored, like, run.directory.path / last.file)
@@ -89,23 +94,23 @@ def through(run: Run, phases: Sequence[Phase], start: PyTree = None) -> PyTree:
     return params
 
 
-def _warm_start(run: Run, _: None) -> PyTree:
-    config, directory = run.plan.config, run.directory
+def _warm_start(prefix: str, run: Run, _: None) -> PyTree:
+    config, directory, phase = run.plan.config, run.directory, f"{prefix}warm_start"
     if config.warm_from:
         like = _warm_shapes(run)
         return reuse.borrow(config.warm_from, files.WARM_START, like, run.data, directory)
-    checkpoints = directory.checkpoints("warm_start")
+    checkpoints = directory.checkpoints(phase)
     warm = warming.warm_start(
         run.plan.network,
         run.data.labelled,
         steps=config.warm_steps,
         checkpoints=checkpoints,
-        log=directory.logger("warm_start"),
-        label="Warm start",
+        log=directory.logger(phase),
+        label=phase.replace("_", " ").capitalize(),
         **warming.options(config),
     )
     notes = checkpoints.notes()
-    directory.note_seconds("warm_start", notes.get("seconds", 0.0), [notes])
+    directory.note_seconds(phase, notes.get("seconds", 0.0), [notes])
     return warm
 
 
@@ -115,16 +120,17 @@ def _borrow_first_phase(run: Run, _: None) -> PyTree:
     return _train_first(run, params) if config.more_steps else params
 
 
-def _meta_train(run: Run, warm: PyTree) -> PyTree:
+def _meta_train(prefix: str, run: Run, warm: PyTree) -> PyTree:
     config, base = run.plan.config, run.plan.base
     params = loop.initialize(base, run.tasks, seed=config.seed)
-    return _train_first(run, params if warm is None else grafting.graft(params, warm))
+    return _train_first(run, params if warm is None else grafting.graft(params, warm), prefix)
 
 
-def _train_first(run: Run, params: PyTree) -> PyTree:
+def _train_first(run: Run, params: PyTree, prefix: str = "") -> PyTree:
     config, base = run.plan.config, run.plan.base
     update = _single_update(run.plan, config.outer_lr)
-    return _train(run, "meta", config.label.removeprefix("tsa_"), update, base, params)
+    title = prefix.replace("_", " ") + config.label.removeprefix("tsa_")
+    return _train(run, f"{prefix}meta", title, update, base, params)
 
 
 def _cluster(run: Run, start: PyTree) -> Clustered:
@@ -212,7 +218,7 @@ def _train_on(name: str, run: Run, starts: PyTree) -> PyTree:
         ("clusters", gather), lambda: cluster_update(plan.base, plan.route(), optimizer, **options)
     )
     best = _train(run, name, title, update, plan.learner_for(starts), starts)
-    if config.fall_back and _single_is_better(run, best):
+    if config.fall_back and validates_better(run, best.reference, best):
         stack = jax.tree.map(lambda x: np.asarray(x)[None], best.reference)
         return Clustered(stack, best.reference, np.mean(best.centroids, 0, keepdims=True))
     if not config.prune:
@@ -230,12 +236,10 @@ def _train_on(name: str, run: Run, starts: PyTree) -> PyTree:
     )
 
 
-def _single_is_better(run: Run, params: Clustered) -> bool:
-    """Whether θ* beats the clusters on validation, as where those learned few tasks by heart."""
-    ours, single = (
-        _validation(run, run.plan.learner_for(x), x).mean for x in (params, params.reference)
-    )
-    return single > ours if run.plan.problem.maximize else single < ours
+def validates_better(run: Run, start: PyTree, trained_on: PyTree) -> bool:
+    """Whether θ* beats what was trained from it, as where that learned few tasks by heart."""
+    before, after = (_validation(run, run.plan.learner_for(x), x).mean for x in (start, trained_on))
+    return before > after if run.plan.problem.maximize else before < after
 
 
 def _validation(run: Run, learner: Learner, params: PyTree) -> Evaluation:
@@ -260,7 +264,7 @@ def _single_update(plan: Plan, rate: float) -> Update:
 def _train(
     run: Run, phase: str, name: str, update: Update, learner: Learner, params: PyTree
 ) -> PyTree:
-    config, problem, first = run.plan.config, run.plan.problem, phase == "meta"
+    config, problem, first = run.plan.config, run.plan.problem, phase.endswith("meta")
     steps = (config.more_steps or config.steps) if first else config.cluster_steps
     before = config.steps - steps if first else 0  # Steps of this phase that another run took.
     pretrained = run.plan.network.pretrained

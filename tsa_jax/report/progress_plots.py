@@ -25,13 +25,21 @@ def learning_panels(run: Run) -> dict[str, Panel]:
         stages: dict[str, dict[str, Curve]] = {name: {} for name in (*_FIRST.values(), *_LATER)}
         for (phase, logged), curve in run.curves.items():
             if logged == kind:
-                stage = _FIRST.get(phase) or _LATER[not phase.endswith("_warm")]
-                stages[stage][phase.removesuffix("_warm")] = curve
+                stage, model = _stage_and_model(phase)
+                stages[stage][model] = curve
         for stage, curves in stages.items():
             if curves:
                 name = f"{title}: {stage}"
                 panels[name] = functools.partial(_learning_curves, run.results, curves, kind, name)
     return panels
+
+
+def _stage_and_model(phase: str) -> tuple[str, str]:
+    """The wide control has first phases of its own, such as `control_meta`."""
+    for first, stage in _FIRST.items():
+        if phase.endswith(first):
+            return stage, phase.removesuffix(f"_{first}")
+    return _LATER[not phase.endswith("_warm")], phase.removesuffix("_warm")
 
 
 def inner_panels(results: Results) -> dict[str, Panel]:

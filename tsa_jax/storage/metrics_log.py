@@ -66,12 +66,20 @@ class MetricsLog:
     """Appends to a run's log. Steps that a resumed run repeats are not logged twice."""
 
     def __init__(self, workdir: pathlib.Path) -> None:
-        lines = read_lines(workdir)
+        self._workdir, self._boards = workdir, workdir / "tensorboard"
+        self._writes_events, self._flushed = True, time.monotonic()
+        self._start_with(read_lines(workdir))
+
+    def discard(self, phase: str) -> None:
+        """Removes the lines of a phase that is about to start again."""
+        if any(logged == phase for logged, *_ in self._seen):
+            self.flush()
+            self._start_with([x for x in read_lines(self._workdir) if x["phase"] != phase])
+
+    def _start_with(self, lines: list[Line]) -> None:
         self._seen = {_identity(line) for line in lines}
-        self._log = _Growing(workdir / METRICS, b"".join(map(_as_json, lines)))
-        self._boards, self._flushed = workdir / "tensorboard", time.monotonic()
+        self._log = _Growing(self._workdir / METRICS, b"".join(map(_as_json, lines)))
         self._events: dict[str, _Growing] = {}
-        self._writes_events = True
         files.remove_tree(self._boards)  # A copy of the log, so it is redone.
         self._backlog = lines  # Importing tensorboardX is slow, so it waits for the first step.
 

@@ -48,6 +48,12 @@ def read_record(path: str | os.PathLike[str]) -> Record:
     return record
 
 
+def used_settings(record: Mapping[str, Any]) -> Record:
+    """The `config` of a run's settings or results, without what that run does not read."""
+    unused = record.get("unused", ())
+    return {name: value for name, value in record["config"].items() if name not in unused}
+
+
 def holds_scores(record: Mapping[str, Any]) -> bool:
     """Whether a record is the results of one run, or of several seeds."""
     seeds = record.get("seeds")

@@ -11,13 +11,13 @@ import numpy as np
 
 from tsa_jax import lease
 from tsa_jax.errors import UserError
-from tsa_jax.files import as_path, is_url, write_atomically
+from tsa_jax.files import as_path, is_url, remove_tree, write_atomically
 from tsa_jax.storage import model_file
 from tsa_jax.storage.checkpoints import Checkpoints
 from tsa_jax.storage.flag_file import flag_file
 from tsa_jax.storage.metrics_log import METRICS, MetricsLog
 from tsa_jax.storage.model_file import StoredModel
-from tsa_jax.storage.results import RESULTS, Record, read_record, write_record
+from tsa_jax.storage.results import RESULTS, Record, read_record, used_settings, write_record
 from tsa_jax.training import parallel, profiling
 from tsa_jax.types import PyTree
 
@@ -34,6 +34,11 @@ _OURS = (
         f"{kind}_control{stage}.safetensors"
         for kind in ("shared", "single", "wide", "random")
         for stage in ("", "_warm")
+    ),
+    *(
+        f"{name}_{file}"
+        for name in ("control", "wide_control")
+        for file in (WARM_START, FIRST_PHASE)
     ),
     profiling.FOLDER,
 )
@@ -107,7 +112,7 @@ class Workdir:
         else:
             write_record(self.path / SETTINGS, settings)
         if not (self.path / FLAGS).exists():
-            write_atomically(self.path / FLAGS, flag_file(settings["config"]))
+            write_atomically(self.path / FLAGS, flag_file(used_settings(settings)))
         for draft in self.path.glob(".*.tmp"):
             if draft.name[1:].startswith((*_OURS, SETTINGS)):
                 draft.unlink()
@@ -150,9 +155,8 @@ class Workdir:
 
         def find() -> StoredModel | None:
             try:
-                return (
-                    model_file.read_model(path, warm=name == WARM_START) if path.exists() else None
-                )
+                warm = name.endswith(WARM_START)
+                return model_file.read_model(path, warm=warm) if path.exists() else None
             except model_file.DamagedModel:
                 _log.warning("%s is damaged, and will be made again.", path)
                 return None
@@ -162,6 +166,19 @@ class Workdir:
     def write_model(self, name: str, model: StoredModel) -> None:
         self._flush()
         parallel.from_leader(lambda: model_file.write_model(self.path / name, model))
+
+    def discard(self, phase: str) -> None:
+        """Removes a later phase's file, checkpoints and log, so that it starts again."""
+
+        def remove() -> None:
+            (self.path / of_phase(phase)).unlink(missing_ok=True)
+            for pattern in (phase, f"{phase}_[0-9]*"):
+                for folder in list(self.path.glob(f"checkpoints/{pattern}")):
+                    remove_tree(folder)
+            if self._metrics:
+                self._metrics.discard(phase)
+
+        parallel.from_leader(remove)
 
     def read(self, name: str) -> Record | None:
         """One of the run's JSON records, if it has been written."""
