@@ -59,13 +59,15 @@ def arrays(folder):
     return {name: x.tolist() for name, x in workdir.open_model(folder).arrays.items()}
 
 
-def test_the_interval_is_across_seeds(trained):
+def test_the_interval_covers_seeds_and_episodes(trained):
     folder, results, _ = trained
     assert json.loads((folder / "results.json").read_text()) == results
     means = [results["seeds"][seed]["mean"] for seed in "345"]
     assert len(set(means)) > 1
     low, high = scipy.stats.ttest_1samp(means, 0).confidence_interval()
-    assert (results["mean"], results["ci95"]) == pytest.approx(((low + high) / 2, (high - low) / 2))
+    pooled = np.sqrt(sum(one["ci95"] ** 2 for one in results["seeds"].values())) / 3
+    assert results["mean"] == pytest.approx((low + high) / 2)
+    assert results["ci95"] == pytest.approx(max((high - low) / 2, pooled))
     assert "The mean of 3 seeds" in summarize(results)
     assert all(run.curves for run in load_runs([folder]))
 

@@ -70,7 +70,9 @@ def test_seeds_on_a_table_keep_their_rivals():
     second["config"]["seed"] += 1
     second["baselines"]["task_alone"]["mean"] += 2
     combined, rival = across_seeds.combine([first, second]), first["baselines"]["task_alone"]
-    assert f"{rival['mean'] + 1:.3f} ± 12.706" in summarize(combined)
+    assert f"{rival['mean'] + 1:.3f} ± {np.hypot(12.7062, rival['ci95']):.3f}" in summarize(
+        combined
+    )
     assert "2 seeds, each on 12 test tasks" in plots.title("", combined)[1]
     plots.score_panels(combined)["Scores"](axes := Figure().subplots())
     assert rival["mean"] + 1 in [pytest.approx(line.get_xdata()[0]) for line in axes.lines]

@@ -24,7 +24,7 @@ _Path = str | os.PathLike[str]
 SEEDS = Setting(
     "seeds",
     (0,),
-    "As 3,4,5: a run for each seed in WORKDIR/seed_N, with intervals across them.",
+    "As 3,4,5: a run for each seed in WORKDIR/seed_N, and their mean.",
     most=fields()["seed"].most,
 )
 _REUSED = ("init_from", "warm_from")

@@ -1,19 +1,17 @@
-"""Results of runs that differ only in seed, as one record whose intervals are across the seeds."""
+"""Results of runs that differ only in seed, as one record of their means."""
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from tsa_jax.errors import UserError
+from tsa_jax.report.seed_intervals import mean_of_seeds, share_tasks
 from tsa_jax.storage.results import Record
-from tsa_jax.training.evaluation import estimate
 
 _HEADING = (
     *("format_version", "method", "metric", "maximize", "task", "bn_mode", "split"),
-    *("episodes", "devices", "processes", "backend", "versions", "frozen"),
+    *("episodes", "devices", "processes", "backend", "versions", "frozen", "unused"),
 )
 # Where files lay, and how the work was divided, leave a score as it is.
-_INCIDENTAL = ("seed", "data_dir", "checkpoint_every", "remat", "task_chunk")
+_INCIDENTAL = ("seed", "data_dir", "checkpoint_every", "remat", "task_chunk", "allow_edits")
 # Each seed may go on from a run of its own, so only whether there was one counts.
 _EARLIER_RUNS = ("warm_from", "init_from")
 
@@ -33,17 +31,23 @@ def settings_of(results: Record) -> Record:
 
 
 def differences(records: Sequence[Record]) -> list[str]:
-    """The names of the settings on which the records disagree."""
+    """The names of the settings on which the records disagree, unless none of them reads one."""
     first, *others = each = [settings_of(results) for results in records]
     names = dict.fromkeys(name for settings in each for name in settings)
-    return [name for name in names if any(x.get(name) != first.get(name) for x in others)]
+    listed = [set(results["unused"]) for results in records if "unused" in results]
+    unused = set.intersection(*listed) if listed else set()
+    return [
+        name
+        for name in names
+        if name not in unused and any(x.get(name) != first.get(name) for x in others)
+    ]
 
 
 def combine(records: Sequence[Record]) -> Record:
     """One record for the seeds, which holds each seed's own under `seeds`.
 
-    Every estimate that all of them have becomes the mean of their values, with Student's t interval
-    across them. A single seed has no such interval: its `ci95` is None.
+    Every estimate that all of them have becomes the mean of their values, with an interval that
+    covers both tasks and seeds. A single seed has no such interval: its `ci95` is None.
     """
     seeds = {str(seed_of(results)): results for results in records}
     if len(seeds) < len(records):
@@ -53,13 +57,7 @@ def combine(records: Sequence[Record]) -> Record:
     first = records[0]
     config = {name: value for name, value in first["config"].items() if name != "seed"}
     heading = {key: first[key] for key in _HEADING if key in first}
-    return heading | _estimates(records) | {"config": config, "seeds": seeds}
-
-
-def across(values: Sequence[float]) -> tuple[float, float | None]:
-    """The mean of one value for each seed, and the half-width of its 95% interval."""
-    mean, ci95 = estimate(np.asarray(values))
-    return mean, ci95 if len(values) > 1 else None
+    return heading | _estimates(records, share_tasks(records)) | {"config": config, "seeds": seeds}
 
 
 def interval_key(key: str) -> str:
@@ -67,20 +65,21 @@ def interval_key(key: str) -> str:
     return "ci95" if key == "mean" else f"{key}_ci95"
 
 
-def _estimates(parts: Sequence[Record]) -> Record:
+def _estimates(parts: Sequence[Record], same_tasks: bool) -> Record:
     found: Record = {}
     for key, value in parts[0].items():
         if not all(key in part for part in parts):
             continue
         values = [part[key] for part in parts]
         if isinstance(value, Mapping):
-            found |= {key: inner} if (inner := _estimates(values)) else {}
+            found |= {key: inner} if (inner := _estimates(values, same_tasks)) else {}
         elif (
             key == "kind" and "difference" in parts[0] and len(set(values)) == 1
         ):  # That of a control.
             found[key] = value
         elif isinstance(value, float | int) and interval_key(key) in parts[0]:
-            found[key], found[interval_key(key)] = across(values)
+            intervals = [part[interval_key(key)] for part in parts]
+            found[key], found[interval_key(key)] = mean_of_seeds(values, intervals, same_tasks)
     return found
 
 

@@ -46,9 +46,12 @@ def _of_seeds(results: Record) -> list[str]:
     on_a_table = "table" in first
     heading = f"{results['method']}: {results['task']}" if on_a_table else _heading(results)
     lines = [heading, _budget(results["config"], first | {"seconds": {}}), ""]
-    lines += ["Each seed, with its 95% interval over " + ("tasks:" if on_a_table else "episodes:")]
+    counted = "tasks" if on_a_table else "episodes"
+    lines += [f"Each seed, with its 95% interval over {counted}:"]
     lines += [*_aligned([seeds.header, *seeds.rows[:-1]], "   "), ""]
-    lines += [f"The mean of {len(results['seeds'])} seeds, with its interval across them:"]
+    lines += [
+        f"The mean of {len(results['seeds'])} seeds, with its interval over {counted} and seeds:"
+    ]
     if on_a_table:
         scores = table_tasks.rivals_table(results)
         lines += [line.rstrip() for line in _aligned([scores.header, *scores.rows], "   ")]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tsa_jax.learners.fallback import STANDINGS
-from tsa_jax.report.across_seeds import across, each_seed, first_seed
+from tsa_jax.report.across_seeds import each_seed, first_seed
 from tsa_jax.report.markup import Table
 from tsa_jax.report.runs import (
     Results,
@@ -22,7 +22,9 @@ from tsa_jax.report.runs import (
     rival_name,
     task_name,
 )
+from tsa_jax.report.seed_intervals import mean_of_seeds, share_tasks
 from tsa_jax.settings import as_text
+from tsa_jax.storage.results import used_settings
 from tsa_jax.training.evaluation import Estimate, estimate
 
 ALL_PAIRS_UP_TO = 4  # Runs on one set of episodes. More are each compared with the first.
@@ -61,16 +63,18 @@ def paired_by_seed(
 ) -> tuple[tuple[float, float | None], int] | None:
     """`first` minus `second` over the seeds that both have, on the same episodes; and their count.
 
-    The interval is across those seeds, or over the episodes if there is only one. Two single runs
-    need only share their episodes.
+    The interval covers the episodes, and the seeds if there are several. Two single runs need
+    only share their episodes.
     """
     ours, theirs = each_seed(first), each_seed(second)
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
     pairs = [(first_seed(first), first_seed(second))] if len(ours) == len(theirs) == 1 else pairs
-    found = [difference for pair in pairs if (difference := paired_difference(*pair))]
-    if not found:
-        return None
-    return found[0] if len(found) == 1 else across([one.mean for one in found]), len(found)
+    found = [(a, gap) for a, b in pairs if (gap := paired_difference(a, b))]
+    if len(found) < 2:
+        return (found[0][1], 1) if found else None
+    records, gaps = zip(*found, strict=True)
+    means, intervals = zip(*gaps, strict=True)
+    return mean_of_seeds(means, intervals, share_tasks(records)), len(found)
 
 
 def _episodes(results: Results) -> tuple[str, str, int] | None:
@@ -176,4 +180,4 @@ def answered_table(results: Results) -> Table:
 
 def flags(results: Results) -> str:
     """A run's settings as flags."""
-    return " ".join(f"--{name}={as_text(value)}" for name, value in results["config"].items())
+    return " ".join(f"--{name}={as_text(value)}" for name, value in used_settings(results).items())
