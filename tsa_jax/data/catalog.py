@@ -1,5 +1,6 @@
 """From a dataset's name or path to the dataset."""
 
+import contextlib
 import difflib
 import functools
 import os
@@ -14,6 +15,7 @@ from tsa_jax.data.dataset import ImageDataset, StoredClass, assemble
 from tsa_jax.data.images import check_image_size
 from tsa_jax.data.messages import notice, some
 from tsa_jax.data.readers import archives, folders, layouts, tfds, trees
+from tsa_jax.data.sizing import Survey, measure
 from tsa_jax.data.splits import SPLITS
 from tsa_jax.errors import UserError
 
@@ -75,13 +77,7 @@ def load_dataset(
             _load_benchmark(part, sources, reading)
             for part, sources in zip(parts, found, strict=True)
         )
-    if isinstance(spec, str) and spec.startswith(tfds.PREFIX):
-        name = spec.removeprefix(tfds.PREFIX)
-        path = tfds.locate(name, folder, download).absolute()
-        name = name.partition(":")[0].replace("/", "_")
-    else:
-        path = _find_path(spec, folder)
-        name = path.name if path.is_dir() else _stem(path.name)
+    name, path = _find_own(spec, folder, download)
     return (_load(name, [path], reading),)
 
 
@@ -89,6 +85,14 @@ def natural_size(spec: PathLike) -> int:
     """The image size that `load_dataset` uses by default. No data is read."""
     name = _standard_name(spec)
     return BENCHMARKS[MIXTURES.get(name, (name,))[0]].size if name else 32
+
+
+def survey(spec: PathLike, data_dir: PathLike, class_depth: int | None = None) -> Survey:
+    """Measures a few of the images of a dataset that is not a standard one."""
+    folders.check_class_depth(class_depth)
+    _, path = _find_own(spec, pathlib.Path(data_dir).expanduser(), not downloads.offline())
+    with contextlib.ExitStack() as stack:
+        return measure(layouts.read([path], class_depth, stack))
 
 
 def is_standard(spec: PathLike) -> bool:
@@ -129,6 +133,16 @@ def _entries(folder: pathlib.Path) -> list[pathlib.Path]:
         return []
     visible = (path for path in folder.iterdir() if not trees.is_junk(path.name))
     return sorted(visible, key=lambda path: (not os.path.isdir(path), path.name))
+
+
+def _find_own(spec: PathLike, data_dir: pathlib.Path, download: bool) -> tuple[str, pathlib.Path]:
+    """The name and the path of a dataset that is not a standard one."""
+    if isinstance(spec, str) and spec.startswith(tfds.PREFIX):
+        name = spec.removeprefix(tfds.PREFIX)
+        path = tfds.locate(name, data_dir, download).absolute()
+        return name.partition(":")[0].replace("/", "_"), path
+    path = _find_path(spec, data_dir)
+    return path.name if path.is_dir() else _stem(path.name), path
 
 
 def _find_path(spec: PathLike, data_dir: pathlib.Path) -> pathlib.Path:

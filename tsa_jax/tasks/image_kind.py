@@ -1,14 +1,15 @@
 """Few-shot classification of images as a kind of task."""
 
 import itertools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from tsa_jax.data import seen
-from tsa_jax.data.catalog import load_dataset, locate, natural_size
+from tsa_jax.data import seen, sizing
+from tsa_jax.data.catalog import is_standard, load_dataset, locate, natural_size, survey
 from tsa_jax.data.dataset import ImageDataset, as_mixture
 from tsa_jax.data.images import MAX_IMAGE_SIZE
 from tsa_jax.data.messages import notice, some
@@ -22,6 +23,7 @@ from tsa_jax.types import Batch, PyTree
 
 _VARYING = "inherited scoring"
 _OF_A_SOURCE = ("ways", "shots", "queries", "augment", "min_ways", "min_shots")
+_log = logging.getLogger(__name__)
 
 
 class Images(TaskKind):
@@ -29,12 +31,13 @@ class Images(TaskKind):
 
     name = "images"
     images = classify = True
+    draws_classes = True
     network = "conv4"
     settings: ClassVar[tuple[Setting, ...]] = (
         Setting(
             "image_size",
             32,
-            "The side of the images, in pixels.",
+            "The side of the images, in pixels. Your own get up to 64, or 84 with --preset=paper.",
             least=4,
             most=MAX_IMAGE_SIZE,
             traits="network",
@@ -75,7 +78,7 @@ class Images(TaskKind):
             self.facts["image_size"] = self.labelled[0].image_size
             return
         specs = tuple(locate(spec, given.data_dir) for spec in dataset)
-        size = given.get("image_size") or max(natural_size(spec) for spec in specs)
+        size = given.get("image_size") or _default_size(specs, given)
         # A class split is sized by the ways of training, so that it stays the same.
         ways = trained["config"]["ways"] if trained else given.get("ways", 5)
         where = {"data_dir": given.data_dir, "image_size": size, "min_classes": ways}
@@ -211,6 +214,23 @@ class Images(TaskKind):
                 f"{some(f'{name} ({n} images)' for n, name in short)}. Add images, or remove them."
             )
         return defaults | {"queries": min(defaults["queries"], most)}
+
+
+def _default_size(specs: Sequence[str], given: Settings) -> int:
+    """A standard dataset's usual size, or else one that suits the user's images."""
+    if any(map(is_standard, specs)):
+        return max(natural_size(spec) for spec in specs)
+    surveys = [survey(spec, given.data_dir, given.get("class_depth") or None) for spec in specs]
+    size = sizing.suitable_size(surveys, quick=given.get("preset", "fast") == "fast")
+    if size > sizing.SMALLEST:
+        _log.info(
+            "Training from scratch on images of %d x %d pixels. --image_size changes that, and "
+            "time grows with its square. On photos, a pretrained network is usually more accurate "
+            "and quicker: --network=dinov2_small.",
+            size,
+            size,
+        )
+    return size
 
 
 def _span(least: int, most: int) -> str:
