@@ -39,7 +39,9 @@ _COMPILED = {"Accessed": ("bytes_per_step", "B"), "Memory": ("memory_bytes", "B"
 def command(recipe: str, topology: str) -> list[str]:
     """The arguments of `tsa-jax`, for 4 tasks or 32 supervised images on each chip."""
     chips = CHIPS[topology]
-    batches = [f"--meta_batch={4 * chips}", f"--warm_batch={32 * chips}"]
+    batches = [f"--meta_batch={4 * chips}"]
+    if recipe == "default":  # The others have no supervised phase.
+        batches.append(f"--warm_batch={32 * chips}")
     shared = [f"--topology={topology}", "--dataset=cifar_fs", "--control", *batches]
     return ["compile", *shared, *RECIPES[recipe]]
 

@@ -24,6 +24,7 @@ from tsa_jax.files import as_path, write_atomically
 from tsa_jax.recipes import presets, scoring
 from tsa_jax.recipes.config import Config, fields
 from tsa_jax.recipes.run import run as run_training
+from tsa_jax.recipes.unused import Unused, refuse_unused, unused_settings
 from tsa_jax.report import tables, write_report
 from tsa_jax.report.markup import Table
 from tsa_jax.settings import as_text
@@ -58,7 +59,7 @@ class Study:
 
     Args:
         scale: The share of the training budget to spend.
-        overrides: `train` settings for every run. They are not scaled.
+        overrides: `train` settings for every run that reads them. They are not scaled.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Study:
         self.folder = as_path(workdir).absolute()
         self.folder /= re.sub(r"[^\w+-]", "_", self.dataset)
         self.jobs: dict[pathlib.Path, Job] = {}
+        self._unused: dict[pathlib.Path, Unused] = {}
 
     def plan(self, method: str, setting: Setting, variant: str = "", **changes: Any) -> Job:
         """Adds a run. TSA takes its first phase from the run of its base method."""
@@ -82,14 +84,21 @@ class Study:
             given.setdefault("control", True)
         given |= changes
         given = scaled(presets.resolve(given)[0].config, self.scale) | given
+        plan, data = presets.resolve(given)
+        unused = unused_settings(plan, type(data))  # They may be meant for another of the runs.
+        given = {name: value for name, value in given.items() if name not in unused}
         config = presets.resolve(given)[0].config
         if base != method:
             given["init_from"] = str(self.plan(base, setting).path)
         path = self.folder / f"{setting.ways}way{setting.shots}shot" / (variant or method)
+        self._unused.setdefault(path, unused)
         return self.jobs.setdefault(path, Job(path, given, config))
 
     def train(self) -> None:
         """Trains or resumes every planned run. A dry run prints their commands, and exits."""
+        first, *others = self._unused.values()
+        by_all = {name: text for name, text in first.items() if all(name in x for x in others)}
+        refuse_unused(self.overrides, by_all, lambda: [job.config for job in self.jobs.values()])
         for number, job in enumerate(self.jobs.values(), 1):
             if self.dry_run:
                 print(command(job))
@@ -102,6 +111,7 @@ class Study:
 
     def results(self, job: Job, **changes: Any) -> Record:
         """A trained run's test results; with `changes`, such as `bn_mode`, it is scored again."""
+        changes = {k: v for k, v in changes.items() if k not in self._unused[job.path]}
         changes = {k: v for k, v in sorted(changes.items()) if v != getattr(job.config, k)}
         name = "-".join(["results", *(f"{k}={v}" for k, v in changes.items())])
         return kept(job.path / f"{name}.json", lambda: scoring.run_evaluation(job.path, changes))
@@ -213,7 +223,8 @@ def main(
         print(sys.modules[run.__module__].__doc__)
         for flag in (values[name] for name in values):
             print(f"  --{flag.name:15}{flag.help} Default: {flag.default_as_str}.")
-        print(f"\nOther flags of `tsa-jax train` go to every run. --dataset is {dataset} if unset.")
+        print("\nOther flags of `tsa-jax train` go to every run that reads them.")
+        print(f"--dataset is {dataset} if unset.")
         return
     cli_flags.define_settings(values, [name for name in fields() if name not in _PLANNED])
     runtime.define_flags(values)

@@ -17,6 +17,7 @@ from experiments.paper import (
 from experiments.paper.study import Setting, Study
 from tests.report.helpers import results, tsa_results
 from tsa_jax.cli import flags as cli_flags
+from tsa_jax.data.messages import notice
 from tsa_jax.errors import UserError
 from tsa_jax.recipes import presets
 from tsa_jax.recipes.config import fields
@@ -167,3 +168,23 @@ def test_mistakes_are_named_before_any_training(tmp_path):
         make(tmp_path, 0)
     with pytest.raises(UserError, match="--method must be one of"):
         make(tmp_path).plan("mamel", ONE_SHOT)
+
+
+def test_a_flag_goes_to_the_methods_that_read_it_and_is_refused_if_none_does(tmp_path):
+    shared = Study(str(tmp_path), 1, {"dataset": ("cifar_fs",), "inner_batch": 3}, dry_run=True)
+    assert "inner_batch" not in shared.plan("maml", ONE_SHOT).given
+    with pytest.raises(UserError, match="--inner_batch=3 would have no effect"):
+        shared.train()
+    assert shared.plan("reptile", ONE_SHOT).config.inner_batch == 3
+    with pytest.raises(SystemExit, match="0"):
+        shared.train()
+
+
+def test_an_experiment_gives_each_notice_once(monkeypatch, capsys):
+    def run(*_):
+        for _ in range(3):
+            notice("A file was left out.")
+
+    monkeypatch.setattr("sys.argv", ["accuracy_table"])
+    study.main(run, study.define_flags("5x1"), "cifar_fs")
+    assert capsys.readouterr().err == "A file was left out.\n"

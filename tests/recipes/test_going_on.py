@@ -15,7 +15,7 @@ from tsa_jax.report import plots
 from tsa_jax.storage import metrics_log
 
 LEARNER = linear_maml()
-CODE = {"method": LEARNER, "dataset": Planes()}
+CODE = {"method": lambda network, loss_fn, compute_dtype: LEARNER, "dataset": Planes()}
 SETTINGS = CODE | {"steps": 2, "optimizer": "sgd", "schedule": "constant", "outer_lr": 0.01}
 SETTINGS |= {"episodes": 2, "val_episodes": 2, "validations": 1, "dtype": "bfloat16"}
 

@@ -22,7 +22,8 @@ _WIDTH = 100
 _ABOUT_DEFAULTS = (
     "Defaults are in brackets. They are those of the default method and preset; where two are "
     "shown, the first is for a small image dataset and the second for regression. Budgets grow "
-    "with the data. A run's flags.txt lists the values that it used."
+    "with the data. A run's flags.txt lists the values that it used. A flag that the run's method, "
+    "network and data would not read is refused."
 )
 
 

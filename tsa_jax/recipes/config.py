@@ -147,7 +147,8 @@ _GROUPS: dict[str, tuple[Setting, ...]] = {
     "Memory and resuming": _all(
         "free",
         Setting("checkpoint_every", 500, "Outer steps between checkpoints.", least=1),
-        Setting("allow_edits", False, "Resume although your own code has been edited."),
+        Setting("allow_edits", False, "Go on although your own code has been edited.",
+                traits="free scoring"),
         Setting("remat", False, "Recompute inner steps in the backward pass, to save memory."),
         Setting("task_chunk", 0, "Tasks that a device works on at once; 0 suits the backend.",
                 traits="free scoring"),

@@ -63,9 +63,17 @@ class NetworkMaker:
     @property
     def seeded(self) -> bool:
         """Whether the seed goes into the network itself, and not only into its first weights."""
-        build = self._architecture.build
-        named = own_code.named(build) if callable(build) else {}
-        return bool(self._config.frozen or {"seed", "rngs"} & set(named))
+        return bool(self._config.frozen or {"seed", "rngs"} & self._named())
+
+    @property
+    def takes_dtype(self) -> bool:
+        """Whether `--dtype` reaches the network."""
+        return "compute_dtype" in self._named()
+
+    @property
+    def heads(self) -> list[int | None]:
+        """The values of `outputs` that the network has been built for so far."""
+        return list(self._built)
 
     def __call__(self, outputs: int | None = None) -> Any:
         """The whole network; without its head if `outputs` is None."""
@@ -87,9 +95,12 @@ class NetworkMaker:
         body = whole.clone(outputs=None, features="map", blocks=(0, cut))
         return body, whole.clone(blocks=(cut, self.blocks))
 
+    def _named(self) -> set[str]:
+        build = self._architecture.build
+        return set(own_code.named(build)) if callable(build) else set()
+
     def _build(self, outputs: int | None) -> Any:
-        config, build = self._config, self._architecture.build
-        named = own_code.named(build) if callable(build) else {}
+        config, build, named = self._config, self._architecture.build, self._named()
         # A user's `depth` or `features` may mean something else, so settings do not reach them.
         offered = {"seed": config.seed} if self._own else dict(config)
         offered["compute_dtype"] = compute_dtype(config)

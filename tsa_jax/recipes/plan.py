@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -27,7 +27,7 @@ from tsa_jax.types import Clustered, Learner, PyTree, Route, Signature
 _LARGEST_SIGNATURE, _PROJECTED_SIZE = 40_000, 4096
 _FORM = "NAME(network, loss_fn, **options)"
 # The settings that mean the same to every built-in learner that names them.
-_FORWARDED = (
+FORWARDED = (
     *("inner_lr", "inner_steps", "test_steps", "inner_clip", "inner_batch", "test_batch"),
     *("bn_mode", "remat", "full_context"),
 )
@@ -49,6 +49,14 @@ def method_for(name: str, code: Mapping[str, Code]) -> Method:
             f"--method={name} is a {type(build).__name__}. Expected a function {_FORM}."
         )
     return Method(own_code.short_name(name), build, clusterable=True, traced_steps=False)
+
+
+def arguments_of(method: Method, forwarded: Iterable[str] = FORWARDED) -> set[str]:
+    """The settings and facts that a method's functions name."""
+    named = set(own_code.named(method.build))
+    if method.forwards:
+        named |= set(own_code.named(method.forwards)) & set(forwarded)
+    return named - {"network", "loss_fn"}
 
 
 class Plan:
@@ -97,10 +105,14 @@ class Plan:
     @property
     def arguments(self) -> set[str]:
         """The settings and facts that the method is given."""
-        named = set(own_code.named(self.method.build))
-        if self.method.forwards:
-            named |= set(own_code.named(self.method.forwards)) & set(self._forwarded())
-        return named - {"network", "loss_fn"}
+        return arguments_of(self.method, self._forwarded())
+
+    def uses_network(self) -> bool:
+        """Whether the method asks for the run's network, and does not build one of its own."""
+        if "method" not in self.code:
+            return not self.method.own_network or self.config.head == "prototype"
+        self.shapes()  # A user's method may ask for it as late as in `init`.
+        return bool(self.network.heads)
 
     @property
     def takes_steps(self) -> bool:
@@ -183,7 +195,7 @@ class Plan:
         """One-hot targets show their own number of classes. Integer labels do not."""
         kind = getattr(self.problem.support.targets, "dtype", float)
         return (
-            *_FORWARDED,
+            *FORWARDED,
             *["ways"] * (self.problem.classify and jnp.issubdtype(kind, jnp.integer)),
         )
 

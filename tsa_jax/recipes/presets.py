@@ -5,7 +5,6 @@ under the fast preset, the quick settings of both and the warm recipe; then what
 """
 
 import inspect
-import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -25,8 +24,8 @@ from tsa_jax.types import Learner, TaskSource
 _WARM_STEPS_PER_STEP, _FEWEST_WARM_STEPS = 30, 600
 _WARM_SHARE = 8  # On a mixture, TSA takes one supervised step in this many before it clusters.
 _MUON_RATE = 0.06
-_INNER_LOOP = ("inner_lr", "inner_steps", "test_steps", "inner_clip")
-_log = logging.getLogger(__name__)
+# Settings that take another's value when that one is given and they are not.
+FOLLOWERS = {"test_steps": "inner_steps", "cluster_lr": "outer_lr"}
 
 
 def resolve(settings: Mapping[str, Any]) -> tuple[Plan, TaskKind]:
@@ -71,10 +70,9 @@ def complete(request: Request, data: TaskKind) -> Config:
         defaults |= method.quick(run)
     defaults = data.fit(defaults | dict(network.defaults), run)
     if "method" in request.code:
-        defaults |= _own_defaults(method, defaults, request.given)
+        defaults |= _own_defaults(method)
 
-    # Settings that follow another one, unless they are given too.
-    for leader, follower in (("inner_steps", "test_steps"), ("outer_lr", "cluster_lr")):
+    for follower, leader in FOLLOWERS.items():
         if leader in s:
             s.setdefault(follower, s[leader])
     s["method_options"] = defaults.get("method_options", {}) | s.get("method_options", {})
@@ -85,13 +83,11 @@ def complete(request: Request, data: TaskKind) -> Config:
         s.setdefault("controls", ("shared", "single"))
         s.setdefault("warm_together", True)
     if not clustered:
-        if "method" in request.code and s.get("clusters") != defaults.get("clusters", 5):
-            _log.warning("--clusters has no effect without --tsa.")
         s["cluster_steps"] = s["cluster_warm_steps"] = 0
     return Config(**s)
 
 
-def _own_defaults(method: Method, defaults: Record, given: Record) -> Record:
+def _own_defaults(method: Method) -> Record:
     """A user's method keeps the defaults in its own signature."""
     named, known = own_code.named(method.build), fields()
     own: Record = {}
@@ -106,11 +102,6 @@ def _own_defaults(method: Method, defaults: Record, given: Record) -> Record:
                 ) from None
     if "inner_steps" in own:
         own.setdefault("test_steps", own["inner_steps"])
-    usual = {name: known[name].default for name in _INNER_LOOP} | defaults | own
-    usual["test_steps"] = given.get("inner_steps", usual["test_steps"])
-    for name in _INNER_LOOP:
-        if name not in named and given.get(name, usual[name]) != usual[name]:
-            _log.warning("--%s has no effect: your method has no argument of that name.", name)
     return own
 
 

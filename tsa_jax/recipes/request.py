@@ -17,7 +17,7 @@ from tsa_jax.recipes.own_code import Code
 from tsa_jax.settings import Settings, as_text
 from tsa_jax.tasks.kind import Record, TaskKind
 
-_TASK_SHAPE = ("ways", "shots", "queries")
+TASK_SHAPE = ("ways", "shots", "queries")
 
 
 class Request(NamedTuple):
@@ -121,7 +121,7 @@ def _source(code: Code, given: Settings) -> tuple[Any, Record]:
             raise UserError(f"--dataset={code.reference} is not a function, so it has no options.")
         return make, {}
     named, passed = own_code.named(make), {}
-    for name in (name for name in _TASK_SHAPE if name in named):
+    for name in (name for name in TASK_SHAPE if name in named):
         own = fields()[name].default if named[name] is inspect.Parameter.empty else named[name]
         if (value := options.get(name, given.get(name, own))) is not None:
             passed[name] = value

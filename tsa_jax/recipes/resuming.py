@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import pathlib
+from collections.abc import Container
 
+from tsa_jax.data.messages import notice
 from tsa_jax.errors import UserError
 from tsa_jax.files import as_path
-from tsa_jax.recipes import own_code
+from tsa_jax.recipes import own_code, probes
 from tsa_jax.recipes.config import Config, fields
 from tsa_jax.recipes.kinds import kind_of
 from tsa_jax.recipes.plan import Plan
@@ -15,7 +17,7 @@ from tsa_jax.recipes.trained import refuse_other_frozen
 from tsa_jax.settings import as_text
 from tsa_jax.storage import workdir
 from tsa_jax.storage.model_file import DamagedModel
-from tsa_jax.storage.results import Record
+from tsa_jax.storage.results import RESULTS, Record
 from tsa_jax.training import parallel
 
 _log = logging.getLogger(__name__)
@@ -28,7 +30,10 @@ def recorded(folder: str | os.PathLike[str]) -> Record:
     for name in (workdir.MODEL, workdir.FIRST_PHASE, workdir.WARM_START):
         if not made and (path / name).exists():
             with contextlib.suppress(DamagedModel):
-                made = workdir.open_model(path, name).about["config"]
+                about = workdir.open_model(path, name).about
+                made = about["config"]
+                if "probes" in about:  # After --allow_edits, these are of the code that was used.
+                    record["probes"] = about["probes"]
     config, movable = record["config"], {*fields("free"), *own_code.FLAGS, "init_from", "warm_from"}
     edited = {k: v for k, v in made.items() if k not in movable and config.get(k, v) != v}
     if edited:
@@ -50,13 +55,17 @@ def after_divergence(path: pathlib.Path, config: Config) -> str:
     return "Here the rate is --warm_lr. " * warming + f"{advice}."
 
 
-def earlier_defaults(folder: str | os.PathLike[str], given: Record) -> Record:
-    """What the preset chose when the run in `folder` began, so that it outlives the preset.
+def begun_run(folder: str | os.PathLike[str]) -> Record | None:
+    """The record of the run in `folder`, if that has got as far as a checkpoint."""
+    path = as_path(folder)
+    return parallel.from_leader(lambda: recorded(path) if workdir.holds_work(path) else None)
+
+
+def earlier_defaults(record: Record | None, given: Record) -> Record:
+    """What the preset chose when the run of this record began, so that it outlives the preset.
 
     Settings that were given then are left out: a command without them is another command.
     """
-    path = as_path(folder)
-    record = parallel.from_leader(lambda: recorded(path) if workdir.holds_work(path) else None)
     if record is None:
         return {}
     config = Config.from_dict(record["config"])
@@ -70,9 +79,9 @@ def earlier_defaults(folder: str | os.PathLike[str], given: Record) -> Record:
     return {name: value for name, value in config.items() if name not in theirs}
 
 
-def announce_kept(kept: Config, fresh: Config) -> None:
+def announce_kept(kept: Config, fresh: Config, unused: Container[str]) -> None:
     """Names the settings that a new run of the same command would not have."""
-    if odd := [f"--{k}={as_text(v)}" for k, v in kept.items() if fresh[k] != v]:
+    if odd := [f"--{k}={as_text(v)}" for k, v in kept.items() if fresh[k] != v and k not in unused]:
         _log.warning("This run keeps the settings that it began with: %s.", " ".join(odd))
 
 
@@ -97,6 +106,8 @@ def refuse_unlike(path: pathlib.Path, now: Record, plan: Plan) -> None:
     then, ours = recorded(path), now["config"]
     reused = [x for x in ("init_from", "warm_from") if then["config"].get(x) and ours[x]]
     # The seed may also decide frozen values, and what the user's own code draws.
+    if plan.network.seeded or "seed" in plan.arguments:
+        then["probes"] = {}
     then |= {"config": then["config"] | {x: ours[x] for x in ("seed", *reused)}, "frozen": {}}
     _refuse_differences(
         path, then | ({"data": now["data"]} if "dataset" in plan.code else {}), now, plan
@@ -106,7 +117,10 @@ def refuse_unlike(path: pathlib.Path, now: Record, plan: Plan) -> None:
 def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Plan) -> None:
     then = then | {"config": Config.from_dict(then["config"]).to_dict()}
     old, new = _identity(then), _identity(now)
-    differing = [name for name in new if old[name] != new[name] and name not in fields("free")]
+    if now["task_probe"] and probes.same_tasks(then.get("task_probe", {}), now["task_probe"]):
+        old["dataset"] = new["dataset"]  # Another machine may round the same tasks differently.
+    may_differ = {*fields("free"), *now["unused"]}
+    differing = [name for name in new if old[name] != new[name] and name not in may_differ]
     changes = [
         f"--{name} was {as_text(then['config'][name])}, now {as_text(now['config'][name])}"
         if then["config"][name] != now["config"][name]
@@ -132,6 +146,21 @@ def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Pla
             * ("steps" in differing and (path / workdir.FIRST_PHASE).exists())
         )
     refuse_other_frozen(then, plan)
+    _refuse_other_computation(path, then, plan)
+
+
+def _refuse_other_computation(path: pathlib.Path, then: Record, plan: Plan) -> None:
+    edit = probes.find_edit(then.get("probes", {}), plan, own_code.FLAGS, training=True)
+    if edit is None:
+        return
+    found = f"{edit.describe(plan)} than it did for the run in {path}."
+    if (path / RESULTS).exists():
+        raise UserError(f"{found} That run's results are the old code's. Use a new --workdir.")
+    if not plan.config.allow_edits:
+        raise UserError(
+            f"{found} Use a new --workdir, or --allow_edits to go on from the old weights."
+        )
+    notice(f"{found} It goes on from weights that the old code trained.")
 
 
 def _identity(about: Record) -> Record:

@@ -1,16 +1,19 @@
 """Starting from another run's warm start (`warm_from`) or whole first phase (`init_from`)."""
 
-import logging
 import os
 from typing import Any
 
+from tsa_jax.data.messages import notice
 from tsa_jax.errors import UserError
 from tsa_jax.files import as_path, full_name
 from tsa_jax.recipes import own_code
 from tsa_jax.recipes.config import Config, base_of, fields
+from tsa_jax.recipes.kinds import kind_named
+from tsa_jax.recipes.plan import Plan
+from tsa_jax.recipes.presets import FOLLOWERS
 from tsa_jax.recipes.request import Request
 from tsa_jax.recipes.resuming import recorded
-from tsa_jax.recipes.trained import restore, trained_on
+from tsa_jax.recipes.trained import refuse_edited_code, restore, trained_on
 from tsa_jax.settings import as_text
 from tsa_jax.storage import metrics_log, workdir
 from tsa_jax.storage.model_file import StoredModel
@@ -18,8 +21,6 @@ from tsa_jax.storage.results import Record, read_record
 from tsa_jax.tasks.kind import SPLITS, TaskKind
 from tsa_jax.training import parallel
 from tsa_jax.types import PyTree
-
-_log = logging.getLogger(__name__)
 
 
 def inherit(request: Request, own: str | os.PathLike[str]) -> Request:
@@ -48,13 +49,9 @@ def inherit(request: Request, own: str | os.PathLike[str]) -> Request:
                 f"--{flag}: {s[flag]} has --{name}={as_text(theirs[name])}, not "
                 f"{as_text(s[name])}. Leave the flag out to keep that run's network."
             )
-    for name in {"network", *["method"] * whole} & set(request.code):
-        if request.code[name].digest != record.get("code", {}).get(name):
-            _log.warning("The code of --%s is not as it was in the reused run.", name)
-    if "inner_steps" in s:
-        s.setdefault("test_steps", s["inner_steps"])
-    if "outer_lr" in s:
-        s.setdefault("cluster_lr", s["outer_lr"])
+    for follower, leader in FOLLOWERS.items():
+        if leader in s:
+            s.setdefault(follower, s[leader])
     if whole and theirs.clustered:
         s.setdefault("cluster_lr", theirs.cluster_lr)
     if whole:  # From here on `steps` counts them all, wherever they were taken.
@@ -62,12 +59,32 @@ def inherit(request: Request, own: str | os.PathLike[str]) -> Request:
         theirs = theirs.replace(steps=theirs.steps + more)
     for name in (name for name in fields("budget") if whole or name not in fields("learner")):
         if s.get(name, theirs[name]) != theirs[name]:
-            _log.warning("--%s is %s, as in the reused run.", name, theirs[name])
+            notice(f"--{name} is {theirs[name]}, as in the reused run.")
         s[name] = theirs[name]
     names = set(fields("network", "inherited", *["learner"] * whole))
     if "dataset" in s and s["dataset"] != theirs.dataset:
         names.remove("dataset_options")
     return request._replace(given={name: theirs[name] for name in names} | s)
+
+
+def check_code(plan: Plan, own: str | os.PathLike[str]) -> None:
+    """Refuses a user's network or method that does not compute what it did in the reused run."""
+    config = plan.config
+    source = config.init_from or config.warm_from
+    flags = {"network", "method"} if config.init_from else {"network"}
+    if not (source and flags & set(plan.code)):
+        return
+    record = _source_record(source, own)
+    theirs, task = Config.from_dict(record["config"]), record.get("task")
+    # This run may have other settings, so the code is tried under those of the reused run.
+    then = theirs if config.init_from else config.replace(seed=theirs.seed, dtype=theirs.dtype)
+    problem = kind_named(task["kind"]).restore(theirs, task["notes"]) if task else None
+    if problem is None and "dataset" in plan.code and record.get("probes"):
+        # Their loss was their dataset's own, and a run on other tasks may well have another.
+        names = {own_code.short_name(x.dataset[0]) for x in (theirs, config)}
+        flags = flags if len(names) == 1 else {"network"}
+    before = Plan(then, problem or plan.problem, plan.code)
+    refuse_edited_code(record, before, source, config.allow_edits, flags)
 
 
 def earlier_data(config: Config, data: TaskKind, own: str | os.PathLike[str]) -> Record:

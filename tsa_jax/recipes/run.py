@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tsa_jax import rehearsal
@@ -24,11 +25,13 @@ from tsa_jax.recipes import (
     sharing,
     trained,
 )
+from tsa_jax.recipes.config import Config
 from tsa_jax.recipes.controls import Control
 from tsa_jax.recipes.phases import Phase, Run
 from tsa_jax.recipes.plan import Plan
 from tsa_jax.recipes.protocols import PROTOCOLS
 from tsa_jax.recipes.request import Request, open_data, read_request
+from tsa_jax.recipes.unused import refuse_unused, unused_settings
 from tsa_jax.storage import workdir as files
 from tsa_jax.storage.results import RESULTS, Record
 from tsa_jax.tasks.kind import TaskKind
@@ -72,11 +75,16 @@ def _prepare(
     request: Request, workdir: str | os.PathLike[str], begun: str | os.PathLike[str]
 ) -> Run:
     """Checks a run, which keeps the defaults of any run in `begun`. Nothing is written."""
-    plan, data = _resolve(request, workdir, resuming.earlier_defaults(begun, request.given))
+    record = resuming.begun_run(begun)
+    inherited = reuse.inherit(request, workdir)
+    plan, data = _resolve(inherited, resuming.earlier_defaults(record, request.given))
     tasks = data.tasks(plan.config)
     sharing.check(plan)
     checks.check_plan(plan, data, tasks)
     controls.check(plan, data.name in PROTOCOLS)
+    _refuse_unused(request, workdir, plan, data, record)
+    if record is None:
+        reuse.check_code(plan, workdir)
     about = trained.describe(plan, data) | reuse.earlier_data(plan.config, data, workdir)
     resuming.refuse_other_hosts(about)
     return Run(plan, data, tasks, files.Workdir(workdir, plan.config.checkpoint_every), about)
@@ -94,17 +102,37 @@ def _carry_out(run: Run, request: Request) -> Record:
             raise UserError(f"{error} {resuming.after_divergence(path, run.plan.config)}") from None
 
 
-def _resolve(
-    request: Request, workdir: str | os.PathLike[str], earlier: Record
-) -> tuple[Plan, TaskKind]:
-    inherited = reuse.inherit(request, workdir)
+def _resolve(inherited: Request, earlier: Record) -> tuple[Plan, TaskKind]:
     data = open_data(inherited, earlier=earlier)
     kept = {name: value for name, value in earlier.items() if name not in data.facts}
     config = presets.complete(inherited._replace(given=inherited.given | kept), data)
+    plan = Plan(config, data.problem(config), inherited.code)
     if kept:
         with contextlib.suppress(UserError):  # Today's preset need not suit an old command.
-            resuming.announce_kept(config, presets.complete(inherited, data))
-    return Plan(config, data.problem(config), request.code), data
+            fresh = presets.complete(inherited, data)
+            resuming.announce_kept(config, fresh, unused_settings(plan, type(data)))
+    return plan, data
+
+
+def _refuse_unused(
+    request: Request,
+    workdir: str | os.PathLike[str],
+    plan: Plan,
+    data: TaskKind,
+    begun: Record | None,
+) -> None:
+    """Refuses settings that do nothing, unless the run has begun with them or would have them."""
+    unused = unused_settings(plan, type(data))
+
+    def usual() -> list[Mapping[str, Any]]:
+        configs = [Config.from_dict(begun["config"])] if begun else []
+        rest = {name: value for name, value in request.given.items() if name not in unused}
+        with contextlib.suppress(UserError):  # The rest may not be a valid command by itself.
+            inherited = reuse.inherit(request._replace(given=rest), workdir)
+            configs.append(presets.complete(inherited, data))
+        return list(configs)
+
+    refuse_unused(request.given, unused, usual)
 
 
 def _finish(run: Run) -> Record:

@@ -14,6 +14,7 @@ from tsa_jax.recipes import controls, presets, standings
 from tsa_jax.recipes.plan import Plan
 from tsa_jax.recipes.protocols import PROTOCOLS
 from tsa_jax.recipes.trained import open_for_scoring
+from tsa_jax.recipes.unused import unused_settings
 from tsa_jax.storage.results import FORMAT_VERSION, Record
 from tsa_jax.tasks import unequal_queries
 from tsa_jax.tasks.kind import TaskKind
@@ -48,6 +49,7 @@ def score(
     rivals = {} if control is None else {"control": ("", control)}
     results = score_plan(plan, data, tasks, split, (learner, params), rivals)
     known = {key: results["config"][key] for key in ("ways", "shots", "queries", "seed")}
+    del results["unused"]
     return results | {"method": name, "config": {"dataset": list(tasks.domains), **known}}
 
 
@@ -155,6 +157,7 @@ def heading(plan: Plan, data: TaskKind, split: str) -> Record:
         "backend": jax.default_backend(),
         "versions": {"tsa_jax": VERSION, "jax": jax.__version__},
         "config": config.to_dict(),
+        "unused": list(unused_settings(plan, type(data))),
     }
 
 

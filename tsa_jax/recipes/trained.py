@@ -1,23 +1,24 @@
 """A trained model: writing it with what describes it, and building its learner again."""
 
-import logging
 import math
 import os
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from tsa_jax.data.messages import notice
 from tsa_jax.errors import UserError
 from tsa_jax.files import as_path
 from tsa_jax.models.pretrained.hub import IN_FOLDER
-from tsa_jax.recipes import limits, own_code, presets
+from tsa_jax.recipes import limits, own_code, presets, probes
 from tsa_jax.recipes.config import Config, fields
 from tsa_jax.recipes.kinds import kind_named, kind_of
 from tsa_jax.recipes.plan import Plan
-from tsa_jax.recipes.request import Request, open_data, read_request
+from tsa_jax.recipes.request import TASK_SHAPE, Request, open_data, read_request
+from tsa_jax.recipes.unused import refuse_unused, unused_settings
 from tsa_jax.storage import model_file, named_arrays, seed_folders, workdir
 from tsa_jax.storage.model_file import StoredModel
 from tsa_jax.tasks.kind import Problem, Record, TaskKind
@@ -25,7 +26,6 @@ from tsa_jax.training import parallel
 from tsa_jax.types import Clustered, Learner, PyTree, TaskSource
 
 _Path = str | os.PathLike[str]
-_log = logging.getLogger(__name__)
 
 
 class Trained(NamedTuple):
@@ -48,10 +48,7 @@ class Trained(NamedTuple):
     def changed(self, changes: Mapping[str, Any], problem: Problem | None = None) -> "Trained":
         """The same parameters under other settings, unless they cannot serve those."""
         old = self.plan
-        for name in ("bn_mode", "test_steps"):
-            moved = changes.get(name, old.config[name]) != old.config[name]
-            if moved and "method" in old.code and name not in old.arguments:
-                raise UserError(f"--{name} cannot apply: your method has no argument of that name.")
+        refuse_unused(changes, unused_settings(old, self.kind), lambda: [old.config])
         config = old.config.replace(**changes)
         new = old.changed(config, problem or self.kind.restore(config, self.notes))
         if new.problem.support != old.problem.support and new.shapes() != old.shapes():
@@ -71,13 +68,20 @@ class Trained(NamedTuple):
         return restore(stored, plan.shapes(stored.kind == "clustered"), self.path / name)
 
 
-def describe(plan: Plan, data: TaskKind) -> Record:
-    """What is stored with a run and with each of its models."""
+def describe(plan: Plan, data: TaskKind, saved: PyTree = None) -> Record:
+    """What is stored with a run and with each of its models.
+
+    Args:
+        saved: The parameters, if they were trained outside a run.
+    """
     return {
         "config": plan.config.to_dict(),
+        "unused": list(unused_settings(plan, type(data))),
         "data": data.records(),
         "task": {"kind": data.name, "notes": data.notes()},
         "code": {flag: code.digest for flag, code in plan.code.items()},
+        "probes": probes.record(plan, saved),
+        "task_probe": probes.sketch_tasks(data.first_tasks),
         "frozen": dict(plan.network.frozen_totals),
     }
 
@@ -119,6 +123,39 @@ def refuse_other_frozen(about: Record, plan: Plan) -> None:
             )
 
 
+def refuse_edited_code(
+    about: Record,
+    plan: Plan,
+    path: _Path,
+    allow_edits: bool,
+    flags: Collection[str] = own_code.FLAGS,
+    params: PyTree = None,
+) -> None:
+    """Refuses to put the weights of the model in `path` through code that computes something else.
+
+    Args:
+        plan: The settings that `about` records, with today's code.
+        flags: Those whose code the weights depend on.
+    """
+    stored = about.get("probes", {})
+    if edit := probes.find_edit(stored, plan, flags, training=False, saved=params):
+        found = f"{edit.describe(plan)} than when {path} was trained."
+        if not allow_edits:
+            raise UserError(
+                f"{found} Restore that code, or train again. To put the old weights through the "
+                "new code all the same, give --allow_edits (in Python, allow_edits=True)."
+            )
+        notice(found)
+        return
+    for flag in (flag for flag in ("network", "method") if flag in flags and flag in plan.code):
+        if plan.code[flag].digest != about.get("code", {}).get(flag):
+            checked = "It gives" if stored.get("subjects") else "Nothing shows that it gives"
+            notice(
+                f"The code of --{flag}={plan.code[flag].reference} is not as it was in training. "
+                f"{checked} the same outputs on a fixed probe."
+            )
+
+
 def open_trained(path: _Path, code: Mapping[str, Any]) -> Trained:
     """Opens a run or an exported model. `code` has the user's network, method and dataset."""
     return _open(path, read_request(code))
@@ -142,16 +179,19 @@ def _open(path: _Path, request: Request) -> Trained:
         given = request.given.get(flag, config[flag])
         if flag in code and own_code.is_own(config[flag]):
             config = config.replace(**{flag: given})
-            if code[flag].digest != stored.about["code"][flag]:
-                _log.warning("The code of --%s=%s is not as it was in training.", flag, given)
         elif given != config[flag]:
             raise UserError(f"This model has --{flag}={config[flag]}, which cannot be changed.")
     problem = kind.restore(config, notes)
     if problem is None:
-        problem = open_data(request, {"config": dict(config), "notes": notes}).problem(config)
+        # The tasks keep the shape of training here, so that the probes fit them.
+        kept = {name: value for name, value in request.given.items() if name not in TASK_SHAPE}
+        trained = {"config": dict(config), "notes": notes}
+        problem = open_data(request._replace(given=kept), trained).problem(config)
     plan = Plan(config, problem, code)
     params = restore(stored, plan.shapes(stored.kind == "clustered"), folder)
     refuse_other_frozen(stored.about, plan)
+    allow_edits = request.given.get("allow_edits", False)
+    refuse_edited_code(stored.about, plan, folder, allow_edits, params=params)
     return Trained(plan, params, kind, notes, records, folder, in_run)
 
 
@@ -187,8 +227,8 @@ def save(path: _Path, learner: Learner, params: PyTree, tasks: TaskSource) -> No
         tasks: What they were trained on.
     """
     plan, data = presets.around(learner, tasks)
-    stored = as_stored(params, describe(plan, data))
-    restore(stored, plan.shapes(), "params")
+    restore(as_stored(params, {}), plan.shapes(), "params")
+    stored = as_stored(params, describe(plan, data, params))
     model_file.write_model(path, _portable(stored))
 
 
@@ -209,4 +249,5 @@ def _portable(stored: StoredModel) -> StoredModel:
         config["weights"] = ""
     for flag in {"network", "method"} & set(config):
         config[flag] = own_code.without_folders(config[flag])
-    return stored._replace(about=stored.about | {"config": config})
+    about = {key: value for key, value in stored.about.items() if key != "task_probe"}
+    return stored._replace(about=about | {"config": config})

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from tsa_jax.data.dataset import ImageDataset
 from tsa_jax.settings import Setting, Settings
-from tsa_jax.types import LossFn, PyTree, TaskSource
+from tsa_jax.types import LossFn, PyTree, Task, TaskSource
 
 SPLITS = ("train", "val", "test")
 Record = dict[str, Any]
@@ -48,21 +48,25 @@ class TaskKind(abc.ABC):
     Attributes:
         name: What stored runs call the kind.
         settings: Its own settings, which become flags.
+        draws_classes: Whether a task draws `--ways` classes from a larger set.
         images: Whether its inputs are pictures.
         classify: Whether its targets are classes.
         method, network: The default `--method` and `--network`.
         facts: Settings that the data decide.
         labelled: Images in classes, if a warm start can train on some.
+        first_tasks: The first few tasks of each split, if the user's code draws them.
     """
 
     name: ClassVar[str]
     settings: ClassVar[tuple[Setting, ...]] = ()
+    draws_classes: ClassVar[bool] = False
     images: bool = False
     classify: bool = False
     method: str = "tsa_maml"
     network: str = "mlp"
     facts: Record
     labelled: tuple[ImageDataset, ...] = ()
+    first_tasks: Mapping[str, Task] = {}
 
     @abc.abstractmethod
     def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:

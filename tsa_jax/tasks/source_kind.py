@@ -24,13 +24,14 @@ class OwnSource(TaskKind):
     """
 
     name = "source"
+    draws_classes = True
 
     def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
         self._source, self._flag = dataset[0], f"--dataset={given.dataset[0]}"
         self._check_source(len(dataset))
-        self._tried = {split: self._sample(split, np.arange(_TRIED)) for split in SPLITS}
+        self.first_tasks = {split: self._sample(split, np.arange(_TRIED)) for split in SPLITS}
         self._check_tasks()
-        support, query = self._tried["train"]
+        support, query = self.first_tasks["train"]
         self._one = jax.tree.map(lambda x: x[0], support)
         self.classify = bool(getattr(self._source, "classify", _holds_classes(support)))
         self._outputs = self._count_outputs(trained)
@@ -81,11 +82,11 @@ class OwnSource(TaskKind):
         return self._source
 
     def episode_facts(self, config: Settings, split: str) -> list[Any]:
-        return [_digest(self._tried[split]), list(self._source.domains)]
+        return [_digest(self.first_tasks[split]), list(self._source.domains)]
 
     def records(self) -> list[Record]:
-        name, train = type(self._source).__name__, _digest(self._tried["train"])
-        return [{"name": name, "fingerprint": _digest(self._tried), "train_tasks": train}]
+        name, train = type(self._source).__name__, _digest(self.first_tasks["train"])
+        return [{"name": name, "fingerprint": _digest(self.first_tasks), "train_tasks": train}]
 
     def paper(self, run: Settings) -> Record:
         return {"bn_mode": "support", "inner_lr": 0.05 if self.classify else 0.01}
@@ -150,8 +151,8 @@ class OwnSource(TaskKind):
         return jax.tree.map(np.asarray, task)
 
     def _check_tasks(self) -> None:
-        train, again = self._tried["train"], self._sample("train", np.array([3, 1]))
-        for other in (again, self._tried["val"], self._tried["test"]):
+        train, again = self.first_tasks["train"], self._sample("train", np.array([3, 1]))
+        for other in (again, self.first_tasks["val"], self.first_tasks["test"]):
             ours, theirs = (jax.tree.map(lambda x: x.shape[2:], t) for t in (train, other))
             rows = other is not again or list(map(_rows, train)) == list(map(_rows, other))
             if ours != theirs or not rows:
@@ -164,7 +165,7 @@ class OwnSource(TaskKind):
                 "repeat or resume, and a control is not paired. Draw a task from its split and "
                 "index."
             )
-        if _digest(train) == _digest(self._tried["test"]):
+        if _digest(train) == _digest(self.first_tasks["test"]):
             notice(f"{self._flag} ignores the split, so its test tasks are trained on.")
 
     def _count_outputs(self, trained: Record | None) -> int:
@@ -173,7 +174,7 @@ class OwnSource(TaskKind):
             return declared or sum(int(np.prod(x.shape[1:])) for x in jax.tree.leaves(targets))
         if not self.classify or targets.dtype.kind not in "biu":
             return declared or (targets.shape[-1] if targets.ndim > 1 else 1)
-        batches = [batch for task in self._tried.values() for batch in task]
+        batches = [batch for task in self.first_tasks.values() for batch in task]
         labels = np.concatenate([_real(batch, batch.targets)[0].ravel() for batch in batches])
         if batches[0].classes is not None:
             declared = declared or batches[0].classes.shape[1]
