@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+NUMBER, DATE, CATEGORY = "number", "date", "category"
 MOST_CATEGORIES = 64
 _YEAR = 365.2425
 
 
 class Column(NamedTuple):
-    """How one column is encoded. Every field is plain JSON.
+    """How one column is read and encoded. Every field is plain JSON.
 
     Attributes:
         type: `number`, `date` or `category`.
@@ -18,6 +19,11 @@ class Column(NamedTuple):
         parts: For a number or a date, `{part: (mean, standard deviation)}` of each of its
             `_parts` that varied. A missing cell gives zeros, apart from the part `missing`.
         day_first: How the training table's dates showed that 01/02/2024 is to be read.
+        zone: The time zone of the training table's dates; empty if they had none.
+        unit: The unit of its numbers; empty for plain numbers, and None if it is not known.
+        decimal_mark: That of the training table, for a new table that does not show its own.
+        cased: The names, in lower case, whose spellings are different values, as AA and Aa are.
+        blank: The one word, or empty cell, that the training table had for a missing name.
     """
 
     name: str
@@ -25,6 +31,11 @@ class Column(NamedTuple):
     categories: Sequence[str] = ()
     parts: Mapping[str, Sequence[float]] = {}
     day_first: bool | None = None
+    zone: str = ""
+    unit: str | None = None
+    decimal_mark: str = "."
+    cased: Sequence[str] = ()
+    blank: str | None = None
 
     @property
     def width(self) -> int:
@@ -33,7 +44,7 @@ class Column(NamedTuple):
     def encode(self, values: np.ndarray) -> np.ndarray:
         """Float32 `[len(values), width]`."""
         encoded = np.zeros((len(values), self.width), np.float32)
-        if self.type == "category":
+        if self.type == CATEGORY:
             codes = lookup(values, self.categories)
             encoded[codes >= 0, codes[codes >= 0]] = 1
             return encoded
@@ -51,6 +62,7 @@ class Encoding(NamedTuple):
         width: At least the columns' total. The folds of a run share it, and so share a program.
         classes: The target's labels; none for regression.
         center, scale: A numeric target is modelled as `(target - center) / scale`.
+        target: How the target is read. Models of the first table format do not have it.
     """
 
     columns: Sequence[Column]
@@ -58,6 +70,7 @@ class Encoding(NamedTuple):
     classes: Sequence[str] = ()
     center: float = 0.0
     scale: float = 1.0
+    target: Column | None = None
 
     def inputs(self, values: Mapping[str, np.ndarray], rows: int) -> np.ndarray:
         """Float32 `[rows, width]`, from each column's values."""
@@ -74,31 +87,48 @@ class Encoding(NamedTuple):
             return np.eye(len(self.classes), dtype=np.float32)[values]
         return ((values - self.center) / self.scale).astype(np.float32)[:, None]
 
+    def target_column(self, name: str) -> Column:
+        """How to read the targets of new rows."""
+        column = self.target or Column(name, CATEGORY if self.classes else NUMBER)
+        if self.classes:
+            return column
+        return column._replace(parts={"value": [self.center, self.scale]})
+
     def to_json(self) -> dict[str, Any]:
-        columns = [column._asdict() for column in self.columns]
-        return self._asdict() | {"columns": columns, "classes": list(self.classes)}
+        return self._asdict() | {
+            "columns": [column._asdict() for column in self.columns],
+            "classes": list(self.classes),
+            "target": self.target._asdict() if self.target else None,
+        }
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> "Encoding":
-        return cls(**{**record, "columns": [Column(**column) for column in record["columns"]]})
+        columns = [Column(**column) for column in record["columns"]]
+        target = Column(**record["target"]) if record.get("target") else None
+        return cls(**{**record, "columns": columns, "target": target})
 
 
-def learn_column(name: str, kind: str, values: np.ndarray) -> Column:
-    """The encoding of a column with these training values. What never varies is left out."""
+def learn_column(column: Column, values: np.ndarray, private: Sequence[str] = ()) -> Column:
+    """`column` with the encoding of these training values. What never varies is left out.
+
+    Args:
+        private: Categories that must not be stored, and so get no input.
+    """
     import pandas as pd
 
-    if kind == "category":
+    if column.type == CATEGORY:
         counts = pd.Series(values).value_counts().sort_index()
-        common = counts[(counts > 1) & (counts < len(values))].nlargest(MOST_CATEGORIES)
-        return Column(name, kind, categories=sorted(common.index))
+        useful = (counts > 1) & (counts < len(values)) & ~counts.index.isin(private)
+        common = counts[useful].nlargest(MOST_CATEGORIES)
+        return column._replace(categories=sorted(common.index), parts={})
     parts = {}
-    for part, numbers in _parts(kind, values).items():
+    for part, numbers in _parts(column.type, values).items():
         known = numbers[~np.isnan(numbers)]
         if len(known) and known.min() < known.max():
             # Dividing a rare flag by its deviation would make it the largest input by far.
             flag = np.isin(known, (0, 1)).all()
             parts[part] = [float(known.mean()), 1.0 if flag else float(known.std())]
-    return Column(name, kind, parts=parts)
+    return column._replace(parts=parts)
 
 
 def lookup(values: Any, among: Sequence[str]) -> np.ndarray:
@@ -111,7 +141,7 @@ def lookup(values: Any, among: Sequence[str]) -> np.ndarray:
 def _parts(kind: str, values: np.ndarray) -> dict[str, np.ndarray]:
     """The numbers that a column offers. A date is in days, and offers its cycles too."""
     parts = {"value": values, "missing": np.isnan(values).astype(np.float64)}
-    if kind == "date":
+    if kind == DATE:
         for cycle, turns in (("year", values / _YEAR), ("day", values % 1)):
             parts[f"{cycle}_sin"] = np.sin(2 * np.pi * turns)
             parts[f"{cycle}_cos"] = np.cos(2 * np.pi * turns)

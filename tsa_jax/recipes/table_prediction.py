@@ -52,10 +52,12 @@ class TablePredictor:
         """
         config, encoding = self._config, self._encoding
         expected = [config.task_column, config.target_column, *(c.name for c in encoding.columns)]
-        new = read_sheet(rows, expected)
+        new = read_sheet(rows, expected, config.table_format)
         if not len(new.cells):
             raise UserError(f"{new.name} has no rows to predict.")
-        known = None if support is None else self._known(read_sheet(support, expected))
+        known = None
+        if support is not None:
+            known = self._known(read_sheet(support, expected, config.table_format))
         known_tasks, new_tasks = self._tasks(known, new)
         owners, tasks = pd.factorize(new_tasks)
         supports, queries = _groups(lookup(known_tasks, tasks), len(tasks)), _groups(owners)
@@ -78,13 +80,12 @@ class TablePredictor:
         return frame.rename(columns=taken).assign(**answers)
 
     def _known(self, sheet: Sheet) -> Sheet:
-        target = sheet.require(self._config.target_column, "the known rows' target")
-        if (task := sheet.find(self._config.task_column)) is not None:
-            sheet = table.keep(
-                sheet, cells.names(sheet.cells[task]).to_numpy() != "", f"no {task!r}"
-            )
-        filled = table.has_target(sheet, target, bool(self._encoding.classes))
-        return table.keep(sheet, filled, f"no {target!r}")
+        config, classes = self._config, self._encoding.classes
+        target = sheet.require(config.target_column, "the known rows' target")
+        if (task := sheet.find(config.task_column)) is not None:
+            named = task in map(sheet.find, config.categorical_columns)
+            sheet = table.rows_with_task(sheet, task, all_are_names=named)
+        return table.rows_with_target(sheet, target, bool(classes), classes, all_are_names=False)
 
     def _tasks(self, known: Sheet | None, new: Sheet) -> list[np.ndarray]:
         """Each row's task. A sheet may lack the column if that leaves no doubt."""
@@ -109,8 +110,7 @@ class TablePredictor:
         if max(map(len, supports)) <= shots:
             return supports
         name = known.require(column, "the order of the known rows")
-        styles = {c.name: c.day_first for c in self._encoding.columns}
-        times = np.nan_to_num(table.read_times(known, name, styles.get(name)), nan=-np.inf)
+        times = np.nan_to_num(table.read_times(known, name, self._encoding), nan=-np.inf)
         notice(f"As in training, only each task's last {shots} known rows by {name!r} are used.")
         return [rows[np.argsort(times[rows], kind="stable")[-shots:]] for rows in supports]
 
@@ -125,7 +125,8 @@ class TablePredictor:
         pair = [np.zeros((0, n), np.float32) for n in (encoding.width, len(encoding.classes) or 1)]
         if known and len(known.cells):
             target = known.require(self._config.target_column, "the known rows' target")
-            targets = table.read_targets(known, target, encoding.classes)
+            like = encoding.target_column(target)
+            targets, _ = table.read_targets(known, target, like, encoding.classes)
             pair = [self._inputs(known), encoding.targets(targets)]
         return np.pad(pair[0], ((0, 1), (0, 0))), np.pad(pair[1], ((0, 1), (0, 0)))
 
@@ -179,7 +180,7 @@ def to_csv(frame: Any) -> str:
     """CSV in which a spreadsheet takes no cell for a formula. Negative numbers stay numbers."""
     frame = frame.rename(columns=lambda name: csv_text(str(name)))
     for name in frame.select_dtypes(exclude=["number", "bool", "datetime", "datetimetz"]):
-        text = frame[name].astype("string").fillna("")
+        text = frame[name].map(cells.decoded).astype("string").fillna("")
         frame[name] = text.where(text.str.fullmatch(_NUMBER), text.map(csv_text))
     return frame.to_csv(index=False, lineterminator="\n")
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from tsa_jax.data.encoding import Encoding
 from tsa_jax.data.messages import notice, some
-from tsa_jax.data.readers.spreadsheets import PARQUET, is_frame, read_sheet
+from tsa_jax.data.readers import workbooks
+from tsa_jax.data.readers.spreadsheets import PARQUET, TABLE_FORMAT, is_frame, read_sheet
 from tsa_jax.errors import UserError
 from tsa_jax.losses import cross_entropy, mean_squared_error
 from tsa_jax.settings import Setting, Settings
@@ -24,10 +25,19 @@ from tsa_jax.types import Padded
 if TYPE_CHECKING:
     from tsa_jax.data.table import Table
 
-NOTES_VERSION = 1
+NOTES_VERSION = 2
 _FEW_TASKS, _FOLDS = 300, 5
 _ROWS_A_STEP, _STEPS = 50, (300, 3000)  # Longer training learns a small table by heart.
+_UNGUESSABLE_BITS = 64
+_ONLY_FOR_TABLES = (*PARQUET, *workbooks.SUFFIXES, ".csv.gz", ".tsv.gz")  # A CSV may list images.
 _READING = ("ignore_columns", "categorical_columns", "order_column", "target_type")
+_TABLE_FORMAT = Setting(
+    "table_format",
+    1,
+    f"The rules for reading cells. A new run has {TABLE_FORMAT}, and an older run keeps its own.",
+    least=1,
+    most=TABLE_FORMAT,
+)
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +53,7 @@ class Tables(TaskKind):
     name = "tables"
     method = "tsa_mixed_effects"
     # fmt: off
-    settings = tuple(one._replace(traits="named inherited") for one in (
+    settings = (_TABLE_FORMAT, *(one._replace(traits="named inherited") for one in (
         Setting("task_column", "", "The column that says which task a row belongs to."),
         Setting("target_column", "", "The column to predict."),
         Setting("ignore_columns", (), "Columns that are not inputs."),
@@ -53,7 +63,7 @@ class Tables(TaskKind):
                 ("auto", "number", "class")),
         Setting("folds", 0, f"Folds of cross-validation over tasks; 1 is a single split. By "
                 f"default {_FOLDS} if there are under {_FEW_TASKS} tasks."),
-    ))
+    )))
     # fmt: on
 
     def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
@@ -63,15 +73,20 @@ class Tables(TaskKind):
         self._notes = notes = trained["notes"] if trained else {}
         like = stored_encoding(notes) if trained else None
         options = {name: given[name] for name in _READING if name in given}
-        self.table = table = read_table(source, *columns, **options, like=like)
-        self.facts = {} if is_frame(source) else {"dataset": (os.path.abspath(source),)}
+        version = given.get("table_format", TABLE_FORMAT)
+        self.table = table = read_table(
+            source, *columns, **options, table_format=version, like=like
+        )
+        self.facts = {"table_format": version}
+        if not is_frame(source):
+            self.facts["dataset"] = (os.path.abspath(source),)
         self.classify, self.fingerprint = bool(table.classes), table.fingerprint()
         self.metric = notes.get("metric") or choose_metric(table.target, len(table.classes))
         usable = int((known_rows(table, 1) > 0).sum())
         count = given.get("folds") or (min(_FOLDS, usable) if usable < _FEW_TASKS else 1)
         self.folds: list[Fold] = []
         if like and self.fingerprint != notes["fingerprint"]:
-            self.fold = Fold(self._unseen(np.isin(_marks(table, like), notes["seen"])), like)
+            self.fold = Fold(self._unseen(notes), like)
         else:
             self.fold, *self.folds = split_tasks(table, count, notes.get("seed", given.seed))
         self._seed, self._announced = given.seed, bool(trained)
@@ -79,8 +94,8 @@ class Tables(TaskKind):
     @classmethod
     def claims(cls, dataset: Sequence[Any], given: Mapping[str, Any]) -> bool:
         named = bool(given.get("task_column") or given.get("target_column"))
-        parquet = isinstance(dataset[0], str) and dataset[0].lower().endswith(PARQUET)
-        return named or parquet or is_frame(dataset[0])
+        file = isinstance(dataset[0], str) and dataset[0].lower().endswith(_ONLY_FOR_TABLES)
+        return named or file or is_frame(dataset[0])
 
     @classmethod
     def restore(cls, config: Settings, notes: Record) -> Problem:
@@ -121,10 +136,18 @@ class Tables(TaskKind):
         table, known, self._announced = self.table, known_rows(self.table, shots), True
         names = np.array(table.tasks, object)
         goal = f"one of the classes {some(table.classes, 10)}" if self.classify else "a number"
+        if table.target_column.unit:
+            goal += f", in {table.target_column.unit}"
         lines = [f"{len(table.target):,} rows in {len(names):,} tasks. The target is {goal}."]
-        for kind in dict.fromkeys(table.types.values()):
-            inputs = [name for name in table.types if table.types[name] == kind]
+        used = [x for x in table.columns.values() if x.name not in table.private_columns]
+        for kind in dict.fromkeys(column.type for column in used):
+            inputs = [f"{x.name} ({x.unit})" if x.unit else x.name for x in used if x.type == kind]
             lines.append(f"Inputs of the type {kind}: {some(inputs, 12)}.")
+        if table.private_columns:
+            lines.append(
+                "Not inputs, because each of their values belongs to one task alone: "
+                f"{some(table.private_columns, 12)}."
+            )
         _log.info("%s", "\n".join(lines))
         if len(tied := names[known == 0]):
             notice(f"Left out the tasks whose rows all tie in the order column: {some(tied)}.")
@@ -139,15 +162,18 @@ class Tables(TaskKind):
         return [self.fingerprint, tasks, config.shots, ahead]
 
     def notes(self) -> Record:
-        seen = np.concatenate([self.fold.tasks["train"], self.fold.tasks["val"]])
-        self._notes = self._notes or {
-            "format_version": NOTES_VERSION,
-            "encoding": self.fold.encoding.to_json(),
-            "metric": self.metric,
-            "fingerprint": self.fingerprint,
-            "seed": self._seed,
-            "seen": sorted(_marks(self.table, self.fold.encoding)[seen].ravel().tolist()),
-        }
+        if not self._notes:
+            seen = np.concatenate([self.fold.tasks["train"], self.fold.tasks["val"]])
+            marks = _marks(self.table, self.fold.encoding)
+            self._notes = {
+                "format_version": NOTES_VERSION,
+                "encoding": self.fold.encoding.to_json(),
+                "metric": self.metric,
+                "fingerprint": self.fingerprint,
+                "seed": self._seed,
+                "seen": sorted(marks[seen].ravel().tolist()),
+                "shareable": sorted(marks[seen[_hard_to_guess(self.table, seen)], 1].tolist()),
+            }
         return self._notes
 
     def records(self) -> list[Record]:
@@ -197,9 +223,15 @@ class Tables(TaskKind):
             defaults["cluster_steps"] = run.steps
         return defaults
 
-    def _unseen(self, familiar: np.ndarray) -> dict[str, np.ndarray]:
-        """Another table's tasks are all for testing, except those with a `familiar` mark."""
-        met = familiar[:, 0] | familiar[:, 1]
+    def _unseen(self, notes: Record) -> dict[str, np.ndarray]:
+        """Another table's tasks are all for testing, except those that the model knows again."""
+        met = np.isin(_marks(self.table, stored_encoding(notes)), notes["seen"]).any(axis=1)
+        if notes.get("exported"):
+            notice(
+                "An exported model does not know the names of its training tasks, so it can leave "
+                "out only large tasks whose rows are unchanged. Take any others out of the table, "
+                "or give the run as --workdir."
+            )
         test = np.flatnonzero(~met & (known_rows(self.table, 1) > 0))
         if len(test) < 2:
             raise UserError(
@@ -219,6 +251,22 @@ def stored_encoding(notes: Record) -> Encoding:
     return Encoding.from_json(notes["encoding"])
 
 
+def exported_notes(notes: Record) -> Record:
+    """A model's notes without the hashes that guessing could turn back into names or rows."""
+    kept = notes.get("shareable", [])
+    return notes | {"seen": kept, "shareable": kept, "exported": True}
+
+
+def _hard_to_guess(table: "Table", tasks: np.ndarray) -> np.ndarray:
+    """Whether each task's targets are too varied to be found from their hash by trying them all."""
+    bits = []
+    for task in tasks:
+        targets = table.target[table.starts[task] : table.starts[task + 1]]
+        counts = np.unique(targets, return_counts=True)[1]
+        bits.append(-np.sum(counts * np.log2(counts / len(targets))))
+    return np.array(bits) >= _UNGUESSABLE_BITS
+
+
 def _source(dataset: Sequence[Any], given: Settings) -> Any:
     if len(dataset) > 1:
         raise UserError("A table cannot be mixed with other datasets. Join the tables into one.")
@@ -230,7 +278,8 @@ def _source(dataset: Sequence[Any], given: Settings) -> Any:
         sheet = read_sheet(source, columns)
         raise UserError(
             f"{sheet.name} is a table, so it needs both --task_column (which task a row belongs "
-            f"to) and --target_column (what to predict). Its columns: {some(sheet.cells, 40)}."
+            f"to) and --target_column (what to predict). Its columns: {some(sheet.cells, 40)}. "
+            "If it lists images and their labels, save it as a plain CSV."
         )
     return source
 

@@ -1,12 +1,11 @@
 """Parsing a CSV of image paths and labels, however a spreadsheet saved it."""
 
-import csv
-import io
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from tsa_jax.data.images import has_image_name
+from tsa_jax.data.readers import grids
 from tsa_jax.data.readers.text import composed, csv_text
 from tsa_jax.data.splits import UNSPLIT, split_named
 from tsa_jax.errors import UserError
@@ -21,8 +20,6 @@ _LABEL = (
     *("target", "classid", "labelid"),
 )
 _SPLIT = ("split", "set", "subset", "partition", "dataset")
-_DELIMITERS = ",;\t|"
-_TITLE_ROWS = 30
 
 _Lines = list[tuple[int, list[str]]]
 
@@ -43,39 +40,34 @@ class _Columns(NamedTuple):
 def parse(text: str, name: str) -> list[Row] | None:
     """The rows of a table, or None if it has no columns of paths and labels."""
     text = composed(text)
-    top = "\n".join(text.lstrip().split("\n", _TITLE_ROWS)[:_TITLE_ROWS])
-    samples = {delimiter: _lines(top, delimiter, name) for delimiter in _DELIMITERS}
-    for delimiter, sample in samples.items():
-        for i, (_, cells) in enumerate(sample):
-            if columns := _header(cells):
-                return _rows(_lines(text, delimiter, name)[i + 1 :], columns, cells, name)
-    for delimiter, sample in samples.items():  # No known header: a path and one other column.
-        for i, (_, cells) in enumerate(sample):
-            paths = [j for j, cell in enumerate(cells) if has_image_name(cell)]
-            if len(cells) == 2 and len(paths) == 1:
-                columns = _Columns(paths[0], 1 - paths[0])
-                rows = _rows(_lines(text, delimiter, name)[i:], columns, cells, name)
-                return None if all(split_named(row.label) for row in rows) else rows
-            if paths:
-                break
-    return None
+    start = grids.find_text_header(text, _score)
+    named, has_path = start.score
+    if not (named or has_path):
+        return None
+    # Rows may end with more separators than the header does.
+    text = re.sub(rf"[ {re.escape(start.separator)}]+$", "", text, flags=re.MULTILINE)
+    grid = grids.read_grid(text, name, start)
+    lines = [(row[0], cells) for row in grid.itertuples() if (cells := _cells(row[1:]))]
+    first = lines[0][1]
+    if columns := _header(first):
+        return _rows(lines[1:], columns, first, name)
+    path = 0 if has_image_name(first[0]) else 1
+    rows = _rows(lines, _Columns(path, 1 - path), first, name)
+    return None if all(split_named(row.label) for row in rows) else rows
 
 
-def _lines(text: str, delimiter: str, name: str) -> _Lines:
-    """The rows that are not blank, with their line numbers and without trailing empty cells."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    lines, start = [], 1
-    try:
-        for row in reader:
-            cells = [_cell(cell) for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            if cells:
-                lines.append((start, cells))
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"Line {start} of {name} is not CSV: {error}. Check its quotes.") from error
-    return lines
+def _score(row: list[str]) -> grids.Score:
+    """Whether a row is a known header, and whether it is a path with one other cell."""
+    cells = _cells(row)
+    return _header(cells) is not None, len(cells) == 2 and sum(map(has_image_name, cells)) == 1
+
+
+def _cells(row: Sequence[str]) -> list[str]:
+    """A row's cells, without the empty ones at its end."""
+    cells = [_cell(cell) for cell in row]
+    while cells and not cells[-1]:
+        cells.pop()
+    return cells
 
 
 def _cell(cell: str) -> str:
@@ -106,11 +98,6 @@ def _rows(lines: _Lines, columns: _Columns, first: list[str], name: str) -> list
         if comment or _header(cells) == columns:  # Joined files repeat their header.
             continue
         where = f"Line {line} of {name}"
-        if len(cells) > len(first):
-            raise UserError(
-                f"{where} has {len(cells)} cells where {len(first)} were expected. Put quotes "
-                "around a value that holds the separator, and give every column a header."
-            )
         if "\n" in path + label:
             raise UserError(f"{where} has a line break in a path or label. Check its quotes.")
         if not path or not label or re.fullmatch(r"#N/A|#[A-Z/0]+[!?]", label):

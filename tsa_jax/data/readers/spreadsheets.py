@@ -1,28 +1,27 @@
-"""A user's table, from CSV, TSV, Parquet or a data frame, with its cells still as they came."""
+"""A user's table, from text, a workbook, Parquet or a data frame, with its cells as they came."""
 
 import collections
-import csv
+import contextlib
 import difflib
-import io
+import functools
 import os
 import pathlib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tsa_jax.data.messages import notice, reason, some
-from tsa_jax.data.readers.text import read_text
+from tsa_jax.data.readers import grids, workbooks
+from tsa_jax.data.readers.grids import Frame
+from tsa_jax.data.readers.text import decode_text
 from tsa_jax.errors import UserError
 
-Frame = Any  # A pandas data frame. pandas is imported only when a table is read.
 Series = Any
 
+TABLE_FORMAT = 2
 PARQUET = (".parquet", ".pq")
-_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET, *_WORKBOOKS)
-_SEPARATORS = ",;\t|"
-_HEADER_LINES = 50
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET, *workbooks.SUFFIXES)
 
 
 class Sheet(NamedTuple):
@@ -33,11 +32,16 @@ class Sheet(NamedTuple):
             spreadsheet shows, or counts from 1 for Parquet and data frames.
         name: What messages call it.
         separator: That of a text file.
+        has_nulls: Whether the format has a null of its own, so that no word stands for one.
+        version: The rules by which cells are read, which `--table_format` records. A model must
+            read new rows as it read those that it was trained on, even after the rules improve.
     """
 
     cells: Frame
     name: str
     separator: str = ","
+    has_nulls: bool = False
+    version: int = TABLE_FORMAT
 
     def find(self, column: str) -> str | None:
         """This sheet's spelling of `column`. Letter case, spaces and underscores may differ."""
@@ -75,84 +79,81 @@ def is_frame(source: Any) -> bool:
     return hasattr(source, "columns") and hasattr(source, "iloc")
 
 
-def read_sheet(source: Any, expected: Sequence[str] = ()) -> Sheet:
-    """Reads a path or a data frame. The header is the line with the most `expected` names."""
+def read_sheet(source: Any, expected: Sequence[str] = (), version: int = TABLE_FORMAT) -> Sheet:
+    """Reads a path or a data frame. The header is the row with the most `expected` names."""
+    if is_frame(source):
+        sheet = _from_frame(source, "the data frame")
+    elif isinstance(source, str | os.PathLike):
+        scorer = functools.partial(_header_score, {column_key(name) for name in expected})
+        sheet = _from_file(pathlib.Path(source).expanduser(), scorer)
+    else:
+        raise UserError(f"A table is a path or a pandas data frame, not {type(source).__name__}.")
+    counts = collections.Counter(sheet.cells.columns)
+    if twice := [repr(name) for name, count in counts.items() if count > 1]:
+        raise UserError(f"{sheet.name} has more than one column called {some(twice)}. Rename them.")
+    if not counts:
+        raise UserError(f"{sheet.name} is empty.")
+    return sheet._replace(version=version)
+
+
+def _header_score(expected: set[str], cells: list[str]) -> grids.Score:
+    """How many of the cells are expected names, and how many could be names at all."""
+    names = [column_key(cell) for cell in cells if re.search(r"[^\W\d]", cell)]
+    return len(expected.intersection(names)), len(names)
+
+
+def _from_file(path: pathlib.Path, scorer: grids.Scorer) -> Sheet:
     import pandas as pd
 
-    if is_frame(source):
-        return _from_frame(source, "the data frame")
-    if not isinstance(source, str | os.PathLike):
-        raise UserError(f"A table is a path or a pandas data frame, not {type(source).__name__}.")
-    path = pathlib.Path(source).expanduser()
-    if path.suffix.lower() in _WORKBOOKS:
-        raise UserError(f"{path} is a workbook. Save the sheet as CSV, and give that file.")
-    if path.suffix.lower() not in PARQUET:
-        return _from_text(read_text(path), str(path), expected)
+    suffix = path.suffix.lower()
+    if suffix == ".numbers":
+        raise UserError(f"{path} is a Numbers file. Export it to Excel or CSV, and give that file.")
+    if suffix in workbooks.SUFFIXES:
+        with _reading(path, "a workbook"):
+            grid = workbooks.read_grid(path, scorer)
+        cells = _under_header(grid, str(path))
+        cells = cells.map(lambda cell: None if cell == "" else cell)
+        return Sheet(cells.convert_dtypes(), str(path))
+    if suffix in PARQUET:
+        with _reading(path, "Parquet"):
+            # NumPy's types would turn long whole numbers into floats if one of them is null.
+            frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
+        return _from_frame(frame, str(path))
+    with (
+        _reading(path, "a table"),
+        pd.io.common.get_handle(path, "rb", compression="infer", is_text=False) as opened,
+    ):
+        data = opened.handle.read()
+    text = decode_text(data, str(path))
+    header = grids.find_text_header(text, scorer)
+    cells = _under_header(grids.read_grid(text, str(path), header), str(path))
+    return Sheet(cells, str(path), header.separator)
+
+
+@contextlib.contextmanager
+def _reading(path: pathlib.Path, kind: str) -> Iterator[None]:
+    """Names the file in an error. Each parser and each compression has error types of its own."""
     try:
-        frame = pd.read_parquet(path)
-    except (OSError, ValueError) as error:
-        raise UserError(f"Cannot read {path} as Parquet: {reason(error)}.") from error
-    return _from_frame(frame, str(path))
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raise UserError(f"Cannot read {path} as {kind}: {reason(error)}.") from error
 
 
 def _from_frame(frame: Frame, name: str) -> Sheet:
     levels = [n for n in frame.index.names if n is not None and n not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
     frame = frame.set_axis(range(1, len(frame) + 1))
-    return _checked(Sheet(frame.set_axis([str(c).strip() for c in frame.columns], axis=1), name))
+    frame = frame.set_axis([str(column).strip() for column in frame.columns], axis=1)
+    return Sheet(frame, name, has_nulls=True)
 
 
-def _from_text(text: str, name: str, expected: Sequence[str]) -> Sheet:
-    import pandas as pd
-
-    lines = text.split("\n", _HEADER_LINES)
-    above, separator = _header(lines[:_HEADER_LINES], expected)
-    try:
-        cells = pd.read_csv(
-            io.StringIO("\n" * above + "\n".join(lines[above:])),
-            sep=separator,
-            header=None,
-            skiprows=above,
-            dtype=str,
-            na_filter=False,
-            skip_blank_lines=False,
-            skipinitialspace=True,
-        )
-    except pd.errors.EmptyDataError:
-        raise UserError(f"{name} is empty.") from None
-    except pd.errors.ParserError as error:
-        raise UserError(
-            f"{name} is not a regular table: {reason(error).rpartition('error: ')[2]}. "
-            f"Put quotes around cells that hold {separator!r}, and close every quote."
-        ) from error
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells.index += above + 1
-    header, cells = cells.iloc[0], cells.iloc[1:]
+def _under_header(grid: Frame, name: str) -> Frame:
+    """The rows below a grid's first, which names the columns."""
+    header, cells = grid.iloc[0], grid.iloc[1:]
     # Joined files repeat their header.
     cells = cells[(cells != "").any(axis=1) & (cells != header).any(axis=1)]
     if nameless := [i + 1 for i in cells if header[i] == "" and (cells[i] != "").any()]:
         notice(f"{name}: left out the columns with no name, which are number {some(nameless)}.")
-    cells = cells.loc[:, header != ""].set_axis(list(header[header != ""]), axis=1)
-    return _checked(Sheet(cells, name, separator))
-
-
-def _header(lines: list[str], expected: Sequence[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the separator."""
-    keys = {column_key(name) for name in expected}
-
-    def merit(choice: tuple[int, str]) -> tuple[int, int]:
-        line = lines[choice[0]][: csv.field_size_limit() - 1]
-        fields = next(csv.reader([line], delimiter=choice[1], skipinitialspace=True), [])
-        names = [column_key(field) for field in fields if re.search(r"[^\W\d]", field)]
-        return len(keys.intersection(names)), len(names)
-
-    return max(((i, mark) for i in range(len(lines)) for mark in _SEPARATORS), key=merit)
-
-
-def _checked(sheet: Sheet) -> Sheet:
-    counts = collections.Counter(sheet.cells.columns)
-    if twice := [repr(name) for name, count in counts.items() if count > 1]:
-        raise UserError(f"{sheet.name} has more than one column called {some(twice)}. Rename them.")
-    if not counts:
-        raise UserError(f"{sheet.name} is empty.")
-    return sheet
+    return cells.loc[:, header != ""].set_axis([str(x) for x in header[header != ""]], axis=1)
