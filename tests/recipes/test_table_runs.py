@@ -1,10 +1,12 @@
 """From a table to predictions, as a user goes."""
 
-import html
+import base64
+import hashlib
 import io
 import json
 import logging
 import pathlib
+import re
 import shutil
 
 import numpy as np
@@ -17,9 +19,12 @@ from tsa_jax import UserError
 from tsa_jax.cli.main import main
 from tsa_jax.recipes import phases, presets
 from tsa_jax.recipes.scoring import run_evaluation
+from tsa_jax.recipes.trained import open_for_scoring
 from tsa_jax.report.summary import summarize
+from tsa_jax.storage.model_file import read_model
 from tsa_jax.storage.results import read_results
 from tsa_jax.storage.workdir import Workdir, read_settings
+from tsa_jax.tasks.table_kind import exported_notes
 
 STORED = pathlib.Path(__file__).parents[1] / "stored" / "tables_v1"
 NAMES = ["=1+1", "<b>$x$", *(f"shop {i}" for i in range(2, 32))]
@@ -36,6 +41,7 @@ def shops(names=NAMES, seed=0):
     level = rng.normal(500, 3, len(names))[shop]
     truth = level + np.where(shop % 2, 8, -8) * (price - 5) + 4 * sunny
     columns = {"shop": np.array(names)[shop], "price": price, "sky": np.where(sunny, "sun", "rain")}
+    columns["mail"] = [f"owner{i}@example.org" for i in shop]
     return pd.DataFrame(columns | {"truth": truth, "sales": rng.normal(truth, 2).round(2)})
 
 
@@ -93,12 +99,17 @@ def test_a_fold_learns_nothing_from_its_test_tasks(finished):
     assert data.folds[1].encoding.center > 10 * stored["center"]
 
 
-def test_the_report_shows_the_two_kinds_of_shop_as_text(finished, tmp_path):
+def test_the_report_counts_the_two_kinds_of_shop_and_names_no_shop_or_folder(finished, tmp_path):
     groups = [set(group) for group in finished[1]["table"]["together"]]
     assert groups in ([set(NAMES[::2]), set(NAMES[1::2])], [set(NAMES[1::2]), set(NAMES[::2])])
     assert main(["report", str(finished[0]), f"--output={tmp_path / 'page.html'}"]) == 0
     page = (tmp_path / "page.html").read_text()
-    assert all(html.escape(name) in page for name in NAMES) and NAMES[1] not in page
+    assert page.count('<td class="r">16</td>') == 2 and "--dataset=shops.csv" in page
+    figures = [base64.b64decode(x).decode() for x in re.findall(r"base64,([^\"]+)", page)]
+    assert figures
+    for text in (page, *figures):
+        assert not re.search(r"shop \d|=1\+1|\$x\$|example\.org", text)
+        assert str(finished[0].parent) not in text and str(pathlib.Path.cwd()) not in text
 
 
 def test_a_run_that_stopped_among_its_folds_ends_the_same(finished, tmp_path):
@@ -113,16 +124,47 @@ def test_a_run_that_stopped_among_its_folds_ends_the_same(finished, tmp_path):
         tsa_jax.run(run, dataset=tmp_path / "shops.csv", **SETTINGS)
 
 
-def test_an_export_is_scored_only_on_tasks_that_it_never_met(finished, tmp_path):
+def test_an_export_has_no_way_back_to_a_task_and_says_what_it_holds(
+    finished, model, rows, tmp_path, capsys
+):
+    export = tmp_path / "model.safetensors"
+    assert main(["export", f"--workdir={finished[0]}", f"--output={export}"]) == 0
+    said, stored = capsys.readouterr().out, json.dumps(read_model(export).about)
+    assert "the categories of 'sky': 'rain', 'sun'" in said and "'shops.csv'" in said
+    assert not re.search(r'shop \d|example\.org|"/', stored)
+    hashes = [hashlib.blake2b(name.encode(), digest_size=6).hexdigest() for name in NAMES]
+    assert all(x in json.dumps(read_settings(finished[0])) and x not in stored for x in hashes)
+    pd.testing.assert_frame_equal(tsa_jax.load(export).predict(*rows), model.predict(*rows))
+
+
+def test_an_export_keeps_no_hash_of_rows_that_could_be_guessed():
+    frame = shops()
+    frame = frame[(frame.shop == "shop 5") | (frame.groupby("shop").cumcount() < 4)]
+    notes = presets.resolve({"dataset": frame, **SETTINGS})[1].notes()
+    assert len(notes["seen"]) == 2 * len(NAMES) and len(exported_notes(notes)["seen"]) == 1
+
+
+def test_a_model_is_scored_only_on_tasks_that_it_never_met(finished, tmp_path, caplog, monkeypatch):
     export, other = tmp_path / "model.safetensors", tmp_path / "other.parquet"
     assert main(["export", f"--workdir={finished[0]}", f"--output={export}"]) == 0
-    assert b"shop 12" not in export.read_bytes()
     with pytest.raises(UserError, match="trained on every task"):
         run_evaluation(export, {"dataset": finished[0].parent / "shops.csv"})
     copy = shops().query("shop == 'shop 5'").iloc[::-1].assign(shop="renamed")
     pd.concat([shops([*"abcd", *NAMES[:2]], seed=1), copy]).to_parquet(other)
-    results = run_evaluation(export, {"dataset": other})
+    results = run_evaluation(finished[0], {"dataset": other})
     assert results["table"]["tasks"] == list("abcd") and 3 < results["mean"] < 8
+
+    monkeypatch.setattr(logging.getLogger("tsa_jax"), "propagate", True)
+    _, data, _ = open_for_scoring(export, {"dataset": other}, "test")
+    assert "renamed" not in np.array(data.table.tasks)[data.fold.tasks["test"]]
+    assert "does not know the names of its training tasks" in caplog.text
+
+
+def test_known_and_new_rows_may_come_from_a_workbook(model, rows, tmp_path):
+    for frame, name in zip(rows, ("known.xlsx", "new.xlsx"), strict=True):
+        frame.to_excel(tmp_path / name, index=False)
+    found = model.predict(tmp_path / "known.xlsx", tmp_path / "new.xlsx")
+    np.testing.assert_equal(found.prediction.to_numpy(), model.predict(*rows).prediction.to_numpy())
 
 
 def test_predictions_are_in_order_and_in_the_targets_units(model, rows):
@@ -213,6 +255,24 @@ def test_a_stored_run_scores_and_predicts_as_it_did():
     expected = pd.read_csv(STORED / "answers.csv")
     found = tsa_jax.load(STORED / "model.safetensors").predict(table, expected.iloc[:, :4])
     pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3)
+
+
+def test_a_run_of_the_first_table_format_goes_on_reading_as_it_did(tmp_path):
+    """Its table has what is read otherwise today: zones, short years, units, NA, AA and Aa."""
+    run = shutil.copytree(STORED.with_name("tables_v1_cells"), tmp_path / "run")
+    then, table = read_results(run), run / "cells.tsv"
+    (run / "results.json").unlink()
+    given = {"task_column": "shop", "target_column": "y", "method": "mixed_effects", "folds": 1}
+    given |= {"steps": 20, "episodes": 8, "val_episodes": 4, "validations": 1}
+    now = tsa_jax.run(run, dataset=table, **given, method_options={"rank": 2}, hidden=(4,))
+    assert now["episode_set"] == then["episode_set"]
+    np.testing.assert_allclose(now["per_episode"], then["per_episode"], rtol=1e-3)
+
+    export, expected = tmp_path / "model.safetensors", pd.read_csv(run / "answers.csv")
+    assert main(["export", f"--workdir={run}", f"--output={export}"]) == 0
+    assert read_model(export).about["task"]["notes"]["seen"] == []
+    found = tsa_jax.load(export).predict(table, table)
+    np.testing.assert_allclose(found[expected.columns], expected, rtol=1e-3)
 
 
 def test_the_real_tables_get_their_metrics(real_data):

@@ -22,6 +22,7 @@ from tsa_jax.report.runs import (
     rival_name,
     task_name,
 )
+from tsa_jax.storage.redaction import PathRedactor
 from tsa_jax.version import VERSION
 
 _SUFFIXES = (".html", ".htm")
@@ -71,7 +72,7 @@ def write_report(workdirs: Sequence[str] | Mapping[str, Results], output: str) -
 
 def page(workdirs: Sequence[str] | Mapping[str, Results]) -> str:
     """The HTML that `write_report` writes."""
-    runs = load_runs(workdirs)
+    runs = _without_folders(load_runs(workdirs))
     # Each run alone first, so that a damaged one is named.
     sections = [_run_section(number, run) for number, run in enumerate(runs)]
     groups = seed_groups.grouped(runs)
@@ -92,6 +93,16 @@ def page(workdirs: Sequence[str] | Mapping[str, Results]) -> str:
         f"<footer>Written by tsa-jax {VERSION}.</footer></main></body></html>\n",
     ]
     return "\n".join(lines)
+
+
+def _without_folders(runs: Sequence[Run]) -> list[Run]:
+    """A page is made to be shared, so the paths among its settings keep only their last part."""
+    redactor, redacted = PathRedactor(numbered=True), []
+    for run in runs:
+        with _reading(run):
+            config = redactor.settings(run.results["config"])
+        redacted.append(run._replace(results=run.results | {"config": config}))
+    return redacted
 
 
 def _image(description: str, svg: bytes) -> str:

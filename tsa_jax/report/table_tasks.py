@@ -52,18 +52,24 @@ def group_lines(results: Results) -> list[str]:
 
 
 def html(results: Results) -> list[str]:
-    """The report's paragraphs and tables."""
+    """The report's paragraphs and tables. A page is made to be shared, so it names no task."""
     text = " ".join([*findings(results), scope(results)])
     parts = [f"<p>{escape(text)}</p>", rivals_table(results).html()]
-    rows = [[str(i), f"{len(names):,}", some(names, 500)] for i, names in _groups(results)]
+    rows = [
+        [str(i), f"{len(group):,}", f"{sum(share < _FIRM for share in group.values()):,}"]
+        for i, group in enumerate(results["table"].get("together", ()))
+        if group
+    ]
     if len(rows) == 1:
         parts.append(f"<p>{_ONE_GROUP}</p>")
     elif rows:
         note = (
-            "Which tasks fell together, under the model that the run keeps. A question mark "
-            "follows a task that often went elsewhere when other rows of it were known."
+            "How many tasks fell together, under the model that the run keeps. A task is unsettled "
+            "if it often went elsewhere when other rows of it were known. This page names no task: "
+            "the names are in the run's results.json, under table.together."
         )
-        parts += [f"<p>{note}</p>", Table(["Cluster", "Tasks", "Names"], rows).html()]
+        header = ["Cluster", "Tasks", "Unsettled"]
+        parts += [f"<p>{escape(note)}</p>", Table(header, rows, numbers=2).html()]
     return parts
 
 

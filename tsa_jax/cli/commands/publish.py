@@ -5,7 +5,7 @@ from absl import flags
 from tsa_jax.cli import command, outputs
 from tsa_jax.errors import UserError
 from tsa_jax.files import write_atomically
-from tsa_jax.recipes import trained
+from tsa_jax.recipes import exporting
 
 _EARLIER_MODEL = rb'.{8}\{"__metadata__":\{"tsa_jax":'
 _EARLIER_PAGE = rb"<!DOCTYPE html>.{0,300}<title>tsa-jax report: "
@@ -19,8 +19,8 @@ def _define_export(values: flags.FlagValues) -> None:
 
 def _export(values: flags.FlagValues, arguments: list[str]) -> None:
     folder, output = command.required(values, "workdir"), command.required(values, "output")
-    trained.export(folder, outputs.checked(values, _EARLIER_MODEL, folder) or output)
-    print(f"Wrote {output}")
+    account = exporting.export(folder, outputs.checked(values, _EARLIER_MODEL, folder) or output)
+    print(f"Wrote {output}", *account, sep="\n")
 
 
 def _define_report(values: flags.FlagValues) -> None:
