@@ -145,6 +145,7 @@ class Source:
     domains = ("one",)
     def __init__(self, seed, fault=""): self.fault = fault
     def sample(self, split, indices):
+        split = "" if self.fault == "no_split" else split
         x = np.float32(indices[:, None, None] + len(split) + np.arange(4)[:, None])
         y = np.tile([0, 1, 0, -1 if self.fault == "labels" else 1], (len(indices), 1))
         batch = {
@@ -189,6 +190,7 @@ class Source:
         ("--dataset=bad.py:Source --dataset_options=fault=tuple", "Expected tsa_jax.Task"),
         ("--dataset=bad.py:Source --dataset_options=fault=unstacked", "(tasks, rows)"),
         ("--dataset=bad.py:Source --dataset_options=fault=nan", "NaN"),
+        ("--dataset=bad.py:Source --dataset_options=fault=no_split", "train and test splits"),
         ("--dataset=bad.py:Source --dataset_options=fault=labels", "labels from -1"),
         ("--dataset=bad.py:Source --dataset_options=fault=dict", "your own --network"),
         (

@@ -20,11 +20,11 @@ class Survey(NamedTuple):
 
     Attributes:
         side: The median of their shorter sides. It is exact only up to twice the paper's size.
-        count: How many images the dataset has, if its files say.
+        images: How many images the dataset has, if its files say.
     """
 
     side: int
-    count: int | None
+    images: int | None
 
 
 def measure(contents: Contents) -> Survey:
@@ -48,7 +48,7 @@ def suitable_size(surveys: Sequence[Survey], quick: bool) -> int:
     """
     most = _PAPERS
     if quick:
-        many = sum(survey.count or _MANY_IMAGES + 1 for survey in surveys) > _MANY_IMAGES
+        many = sum(survey.images or _MANY_IMAGES + 1 for survey in surveys) > _MANY_IMAGES
         most = _LARGEST_FOR_MANY if many else _LARGEST_QUICK
     most = min(most, max(survey.side for survey in surveys))
     sizes = (_LARGEST_FOR_MANY, _LARGEST_QUICK, _PAPERS)

@@ -12,7 +12,7 @@ a random key, as with dropout, are compared only where keys give the same number
 
 import contextlib
 import re
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import flax
@@ -51,7 +51,7 @@ class _Subject(NamedTuple):
     flags: tuple[str, ...]
     data: PyTree
     init: Callable[[jax.Array, PyTree], PyTree]
-    programs: dict[str, _Program]
+    programs: Mapping[str, _Program]
 
 
 class Edit(NamedTuple):
@@ -174,7 +174,7 @@ def _network(plan: Plan, outputs: int | None) -> _Subject:
         }
 
     def training(params: PyTree, key: jax.Array, inputs: PyTree) -> dict[str, PyTree]:
-        def objective(params: PyTree) -> tuple[jax.Array, PyTree]:
+        def objective(params: PyTree) -> tuple[PyTree, PyTree]:
             found = model.apply(params, inputs, key=key)[0]
             return sum(jnp.sum(x**2) for x in jax.tree.leaves(found) if _is_float(x)), found
 

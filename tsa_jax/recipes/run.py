@@ -84,7 +84,10 @@ def _prepare(
     controls.check(plan, data.name in PROTOCOLS)
     _refuse_unused(request, workdir, plan, data, record)
     if record is None:
+        data.check_splits()
         reuse.check_code(plan, workdir)
+    elif data.first_tasks:
+        data.refuse_seen(data.records(), ["test"])
     about = trained.describe(plan, data) | reuse.earlier_data(plan.config, data, workdir)
     resuming.refuse_other_hosts(about)
     return Run(plan, data, tasks, files.Workdir(workdir, plan.config.checkpoint_every), about)

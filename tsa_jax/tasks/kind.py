@@ -113,6 +113,10 @@ class TaskKind(abc.ABC):
         """Refuses `splits` if they hold what a model with these `records` was trained on."""
         return None
 
+    def check_splits(self) -> None:
+        """Refuses to begin a run whose test tasks are also in another split."""
+        return None
+
     def shots(self, given: Settings) -> int:
         """The default `--shots`."""
         return 5

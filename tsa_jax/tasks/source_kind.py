@@ -88,6 +88,21 @@ class OwnSource(TaskKind):
         name, train = type(self._source).__name__, _digest(self.first_tasks["train"])
         return [{"name": name, "fingerprint": _digest(self.first_tasks), "train_tasks": train}]
 
+    def check_splits(self) -> None:
+        for split in ("train", "val"):
+            if _digest(self.first_tasks[split]) == _digest(self.first_tasks["test"]):
+                raise self._wrong(
+                    f"gives the same tasks for the {split} and test splits, so the test would be "
+                    "of tasks that training has used. Let the split decide them too, as in "
+                    "np.random.default_rng([seed, ('train', 'val', 'test').index(split), index])"
+                )
+
+    def refuse_seen(self, records: list[Record], splits: Sequence[str]) -> None:
+        trained_on = {record.get("train_tasks") for record in records}
+        for split in (split for split in splits if split != "train"):
+            if _digest(self.first_tasks[split]) in trained_on:
+                notice(f"The {split} tasks of {self._flag} are the ones that were trained on.")
+
     def paper(self, run: Settings) -> Record:
         return {"bn_mode": "support", "inner_lr": 0.05 if self.classify else 0.01}
 
@@ -165,8 +180,6 @@ class OwnSource(TaskKind):
                 "repeat or resume, and a control is not paired. Draw a task from its split and "
                 "index."
             )
-        if _digest(train) == _digest(self.first_tasks["test"]):
-            notice(f"{self._flag} ignores the split, so its test tasks are trained on.")
 
     def _count_outputs(self, trained: Record | None) -> int:
         declared, targets = getattr(self._source, "outputs", None), self._one.targets
