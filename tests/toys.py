@@ -44,6 +44,11 @@ def by_first_input(params, key, support):
     return support.inputs[0, 0].astype(jnp.int32)
 
 
+def two_devices():
+    """A mesh with the one axis `tasks`."""
+    return jax.sharding.Mesh(jax.devices()[:2], ("tasks",))
+
+
 def assert_trees_close(a, b, rtol=1e-5, atol=1e-6):
     jax.tree.map(lambda x, y: np.testing.assert_allclose(x, y, rtol=rtol, atol=atol), a, b)
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from tsa_jax import varying
 from tsa_jax.errors import UserError
 from tsa_jax.types import PyTree
 
@@ -62,7 +63,7 @@ def adapt(
         def objective(params: PyTree) -> jax.Array:
             return loss_fn(params, batch, *keys)
 
-        value, grads = jax.value_and_grad(objective)(current)
+        value, grads = varying.value_and_grad(objective)(current)
         if first_order:
             value, grads = jax.lax.stop_gradient((value, grads))
         if clip is not None:
@@ -75,7 +76,8 @@ def adapt(
     body = jax.checkpoint(step, prevent_cse=False) if remat else step
     start = params, None if optimizer is None else optimizer.init(params)
     if not trajectory:
-        return jax.lax.fori_loop(0, steps, body, start)[0]
+        return varying.fori_loop(0, steps, body, start)[0]
+    start = varying.loop_start(lambda carry: body(jnp.zeros((), int), carry), start)
     (end, _), path = jax.lax.scan(lambda at, i: (body(i, at), at[0]), start, jnp.arange(steps))
     return end, jax.tree.map(lambda before, last: jnp.concatenate([before, last[None]]), path, end)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
-from tsa_jax import target
+from tsa_jax import target, varying
 
 
 def cholesky(matrix: jax.Array) -> jax.Array:
@@ -35,6 +35,7 @@ def solve_lower(lower: jax.Array, right: jax.Array, *, transposed: bool = False)
         return rest - column.reshape(-1, *[1] * found.ndim) * found, found
 
     lower, right = jnp.asarray(lower), jnp.asarray(right, jnp.result_type(lower, right))
+    right = varying.like(right, lower)
     return jax.lax.scan(substitute, right, jnp.arange(len(lower)), reverse=transposed)[1]
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp, ndtr, ndtri
 from jax.scipy.stats import norm
 
+from tsa_jax import varying
 from tsa_jax.errors import UserError
 from tsa_jax.types import PyTree
 
@@ -64,7 +65,7 @@ class Predictive(NamedTuple):
             return jnp.where(below, middle, bounds[0]), jnp.where(below, bounds[1], middle)
 
         own = self.means + ndtri(share) * jnp.sqrt(self.variances)
-        return jax.lax.fori_loop(0, _BISECTIONS, halve, (own.min(0), own.max(0)))[1]
+        return varying.fori_loop(0, _BISECTIONS, halve, (own.min(0), own.max(0)))[1]
 
     def _average(self, values: jax.Array) -> jax.Array:
         return jnp.sum(jnp.exp(self.log_weights)[:, None, None] * values, axis=0)

@@ -26,8 +26,11 @@ from tests.learners.registry import (
     VECTORS,
     WITHOUT_INNER_LOOP,
 )
+from tests.toys import two_devices
 from tsa_jax.errors import UserError
+from tsa_jax.evolving import advance
 from tsa_jax.losses import RULED_OUT, accuracy, outputs_on
+from tsa_jax.training.updates import meta_update
 from tsa_jax.types import Batch, Task
 
 TASK = pick(blobs(1, seed=0), 0)
@@ -81,6 +84,54 @@ def test_vmap_inside_pmap_equals_one_task_at_a_time(name):
     for index in range(4):
         alone = compiled(start(name), pick(tasks, index))
         assert_close(pick(results, divmod(index, 2)), alone, 1e-3)
+
+
+@with_regressors
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_shard_map_equals_one_task_at_a_time(name, check_vma):
+    """An outer step and the predictions. With `check_vma=False` this is what `pmap` runs."""
+    learner, tasks, params = build(name), blobs(4, seed=1), start(name)
+    update = meta_update(learner, optax.sgd(1.0))
+    keys = jax.vmap(jax.random.key)(np.zeros(4, int))
+
+    def answer(params, rng, task):
+        return outputs_on(learner, learner.adapt(params, rng, task.support), task.query)
+
+    def on_device(params, keys, tasks):
+        state, metrics = update.step(update.init(params), keys, tasks, axis_name="tasks")
+        return (state.params, metrics), jax.vmap(answer, (None, 0, 0))(params, keys, tasks)
+
+    shared, split = jax.P(), jax.P("tasks")
+    specs = {"in_specs": (shared, split, split), "out_specs": (shared, split)}
+    sharded = jax.shard_map(on_device, mesh=two_devices(), check_vma=check_vma, **specs)
+    (moved, metrics), outputs = jax.jit(sharded)(params, keys, tasks)
+
+    loss, means, grads, expected = mean_over_tasks(name, tasks)
+    means = {"loss": loss, **means}
+    stepped = advance(learner, params, jax.tree.map(np.subtract, params, grads), means)
+    assert_close((moved, metrics, outputs), (stepped, means, expected), 1e-3)
+
+
+# One learner for each way in which a meta-gradient is made.
+@pytest.mark.parametrize("name", ["maml", "proto_maml", "reptile", "imaml", "meta_lstm"])
+def test_a_users_own_gradient_under_shard_map_is_that_of_the_mean_loss(name):
+    learner, tasks = build(name), blobs(2, seed=1)
+
+    def mean_loss(params, tasks):
+        task = jax.tree.map(lambda x: x[0], tasks)
+        return jax.lax.pmean(learner.loss(params, jax.random.key(0), task)[0], "tasks")
+
+    specs = {"in_specs": (jax.P(), jax.P("tasks")), "out_specs": jax.P()}
+    sharded = jax.shard_map(jax.grad(mean_loss), mesh=two_devices(), **specs)
+    assert_close(jax.jit(sharded)(start(name), tasks), mean_over_tasks(name, tasks)[2], 1e-3)
+
+
+def mean_over_tasks(name, tasks):
+    """The mean loss, metrics and meta-gradient under `jit`, and every task's predictions."""
+    count = len(tasks.query.targets)
+    each = [one_task(name)[1](start(name), pick(tasks, index)) for index in range(count)]
+    *training, outputs = jax.tree.map(lambda *rows: np.stack(rows), *each)
+    return *jax.tree.map(lambda rows: rows.mean(0), training), outputs
 
 
 @with_regressors

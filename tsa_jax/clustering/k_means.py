@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax import varying
 from tsa_jax.clustering.points import Points, einsum
 from tsa_jax.errors import UserError
 from tsa_jax.types import Array
@@ -58,16 +59,16 @@ def kmeans(
     distinct points some clusters stay empty, and their centroids stay where they were seeded.
 
     Args:
-        key: A random key; under `pmap`, the same on every device.
+        key: A random key; with an `axis_name`, the same on every device.
         points: `[n, d]`. Integers and half-precision floats are clustered in float32.
         k: The number of clusters. Static under `jit`, as are the next two.
         restarts: How many seedings to run. The one with the lowest inertia is returned.
         max_iterations: The most rounds that a restart may take.
         init: `[k, d]` centroids to start from, once, in place of the seedings.
         mask: `[n]`, false for padding. Padding may hold anything, NaN included.
-        axis_name: The `pmap` axis over which the rows are split, in order, with any padding at
-            the very end. The points stay on their devices, `labels` are each device's own, and
-            the result is the one-device result up to rounding.
+        axis_name: The `pmap` or `shard_map` axis over which the rows are split, in order, with
+            any padding at the very end. The points stay on their devices, `labels` are each
+            device's own, and the result is the one-device result up to rounding.
 
     Raises:
         UserError: For bad shapes or counts and, outside `jit`, for values that are not finite.
@@ -175,7 +176,7 @@ def _seed(key: jax.Array, points: Points, lengths: jax.Array, k: int, restarts: 
 
     seeds = jnp.zeros((restarts, k, points.width), points.dtype)
     closest = jnp.full((points.count, restarts), jnp.inf, points.dtype)
-    return jax.lax.fori_loop(0, k, add, (seeds, closest))[0]
+    return varying.fori_loop(0, k, add, (seeds, closest))[0]
 
 
 def _refill(
@@ -200,7 +201,7 @@ def _refill(
             jnp.where(points.index == index, target.astype(labels.dtype), labels),
         )
 
-    return jax.lax.while_loop(needed, move, (sums, counts, labels))
+    return varying.while_loop(needed, move, (sums, counts, labels))
 
 
 class _State(NamedTuple):
@@ -259,7 +260,7 @@ def _lloyd(points: Points, lengths: jax.Array, state: _State) -> _State:
     closest, gaps = _relabel(points, lengths, state)
     sums = state.sums + points.weighted_sums(members(closest) - members(state.labels))
     counts = points.total(members(closest).sum(axis=0))
-    sums, counts, labels = jax.lax.cond(
+    sums, counts, labels = varying.cond(
         counts.all(), lambda *kept: kept, refill, sums, counts, closest
     )
     means = sums / jnp.maximum(counts, 1)[..., None].astype(sums.dtype)
@@ -294,7 +295,7 @@ def _kmeans(
         seeds = _seed(key, points, lengths, k, restarts)
     else:
         seeds, restarts = init[None].astype(points.dtype) - points.mean, 1
-    state = jax.lax.while_loop(
+    state = varying.while_loop(
         lambda state: jnp.any(~state.converged & (state.iterations < max_iterations)),
         functools.partial(_lloyd, points, lengths),
         _State(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import target
+from tsa_jax import target, varying
 from tsa_jax.types import PyTree
 
 _CPU_BLOCK = 2**21  # Numbers in a block of rows.
@@ -65,7 +65,7 @@ class Points:
         _, values, sums = jax.eval_shape(visit, 0)
         values = jax.tree.map(lambda v: jnp.zeros((self.count, *v.shape[1:]), v.dtype), values)
         sums = jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), sums)
-        values, sums = jax.lax.fori_loop(0, -(-self.count // size), step, (values, sums))
+        values, sums = varying.fori_loop(0, -(-self.count // size), step, (values, sums))
         return values, self.total(sums)
 
     def visit(
@@ -83,7 +83,7 @@ class Points:
             rows = self._rows.at[index].get(mode="clip").astype(self.dtype) - self.mean
             return fn(value, index, jnp.where((index < self.count)[:, None], rows, 0))
 
-        return jax.lax.fori_loop(0, -(-wanted.sum() // size), step, start)
+        return varying.fori_loop(0, -(-wanted.sum() // size), step, start)
 
     def weighted_sums(self, weights: jax.Array) -> jax.Array:
         """Sums `[r, k, d]` of the centred rows times `weights` `[n, r, k]`, skipping zero rows."""

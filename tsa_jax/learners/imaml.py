@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tsa_jax import adaptation
+from tsa_jax import adaptation, varying
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import CONV_NET, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
@@ -93,6 +93,7 @@ def imaml(
 
         start = jax.lax.stop_gradient(params["weights"])
         end = fit(start, inner_key, task.support, inner_steps)
+        end = varying.like_result(end, lambda weights: on_query(weights) + on_support(weights))
         value, grads = jax.value_and_grad(on_query)(end)
         _, hessian = jax.vjp(jax.grad(on_support), end)
 
@@ -126,7 +127,7 @@ def conjugate_gradient(matrix: Callable[[PyTree], PyTree], target: PyTree, steps
         return index + 1, convex, x, residual, direction
 
     start = (0, True, optax.tree.zeros_like(target), target, target)
-    return jax.lax.while_loop(lambda state: (state[0] < steps) & state[1], step, start)[2]
+    return varying.while_loop(lambda state: (state[0] < steps) & state[1], step, start)[2]
 
 
 def _build(network: Any, loss_fn: LossFn, *, outputs: int, **options: Any) -> Learner:

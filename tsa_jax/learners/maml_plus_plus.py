@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import adaptation
+from tsa_jax import adaptation, varying
 from tsa_jax.errors import UserError
 from tsa_jax.evolving import Evolving
 from tsa_jax.learners.method import Method, few_minutes
@@ -93,7 +93,7 @@ def maml_plus_plus(
         steps = inner_steps if test_steps is None else test_steps
         if isinstance(steps, int) and steps < 0:
             raise UserError(f"steps must be 0 or more, not {steps}.")
-        end = jax.lax.fori_loop(
+        end = varying.fori_loop(
             0, steps, lambda i, w: descend(params, w, i, support, key), params["weights"]
         )
         context = context_of(network, as_used(params, end, steps - 1), support, bn_mode)
@@ -112,12 +112,13 @@ def maml_plus_plus(
             context = context_of(network, weights, task.support, mode)
             return query_loss(network, loss_fn, weights, context, task.query, mode, query_key)
 
-        def step(weights: PyTree, index: jax.Array) -> tuple[PyTree, PyTree]:
+        def step(weights: PyTree, index: Array) -> tuple[PyTree, PyTree]:
             weights = descend(params, weights, index, task.support, inner_key)
             return weights, as_used(params, weights, index)
 
         body = jax.checkpoint(step, prevent_cse=False) if remat else step
-        path = jax.lax.scan(body, params["weights"], jnp.arange(inner_steps))[1]
+        start = varying.loop_start(lambda weights: step(weights, 0)[0], params["weights"])
+        path = jax.lax.scan(body, start, jnp.arange(inner_steps))[1]
         last = judge(of_step(path, inner_steps - 1))
         if inner_steps == 1 or anneal_steps == 0:
             return last, {"task_loss": last}
@@ -127,7 +128,7 @@ def maml_plus_plus(
             losses = jax.lax.map(judge, jax.tree.map(lambda x: x[:-1], path))
             return (shares[:-1] @ losses).astype(last.dtype)
 
-        rest = jax.lax.cond(shares[0] > 0, earlier, lambda path: jnp.zeros_like(last), path)
+        rest = varying.cond(shares[0] > 0, earlier, lambda path: jnp.zeros_like(last), path)
         return shares[-1] * last + rest, {"task_loss": last}
 
     def advance(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:

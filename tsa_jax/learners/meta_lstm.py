@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from tsa_jax import varying
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
@@ -74,14 +75,14 @@ def meta_lstm(
 
         def step(index: jax.Array, state: _State) -> _State:
             theta = jax.lax.stop_gradient(state.theta)
-            value, grad = jax.value_and_grad(support_loss)(theta, index)
+            value, grad = varying.value_and_grad(support_loss)(theta, index)
             if inner_clip is not None:
                 grad = jnp.clip(grad, -inner_clip, inner_clip)
             return _update(params["optimizer"], state, value, grad)
 
         body = jax.checkpoint(step, prevent_cse=False) if remat else step
         blanks = (jnp.zeros((rows, theta.size), theta.dtype) for rows in (units, units, 2))
-        weights = unravel(jax.lax.fori_loop(0, steps, body, _State(theta, *blanks)).theta)
+        weights = unravel(varying.fori_loop(0, steps, body, _State(theta, *blanks)).theta)
         return Adapted({**params, "weights": weights}, context_of(network, weights, support, mode))
 
     def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:

@@ -19,7 +19,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.stats import norm
 
-from tsa_jax import linalg, padding
+from tsa_jax import linalg, padding, varying
 from tsa_jax.clustering.routes import LOG_SHARE
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import Method
@@ -196,7 +196,7 @@ def _laplace(prior: jax.Array, design: jax.Array, rows: Padded) -> PyTree:
         tried = z + jnp.array(_STEP_SIZES)[:, None] * newton(z, *fixed)[0]
         return tried[jnp.argmax(jax.vmap(log_joint, (0, None, None))(tried, *fixed))]
 
-    z = jax.lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.zeros(design.shape[-1]))
+    z = varying.fori_loop(0, _NEWTON_STEPS, improve, jnp.zeros(design.shape[-1]))
     # Near the mode, where rounding stalls that search, a full step lands on it, and its
     # derivative is the mode's.
     step, cholesky = newton(z, prior, design)

@@ -1,11 +1,13 @@
 """Reptile: move the initialization towards the weights that training on a task ends at."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from tsa_jax import varying
 from tsa_jax.errors import UserError
 from tsa_jax.learners.method import CONV_NET, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, respond
@@ -58,6 +60,7 @@ def reptile(
             f"inner_optimizer must be adam or sgd, or an Optax optimizer, not {inner_optimizer!r}."
         )
     network = as_model(model)
+    training_loss = functools.partial(batch_loss, network, loss_fn)
     if inner_clip is not None:
         optimizer = optax.chain(optax.clip(inner_clip), optimizer)
 
@@ -71,14 +74,12 @@ def reptile(
             weights, state, _ = carry
             batch = minibatch(key, examples, index, size)
             noise = jax.random.fold_in(jax.random.fold_in(key, _DROPOUT), index)
-            value, grads = jax.value_and_grad(batch_loss, 2)(
-                network, loss_fn, weights, batch, noise
-            )
+            value, grads = varying.value_and_grad(training_loss)(weights, batch, noise)
             updates, state = optimizer.update(grads, state, weights)
             return optax.apply_updates(weights, updates), state, value.astype(jnp.float32)
 
         start = (weights, optimizer.init(weights), jnp.float32(0))
-        weights, _, last_loss = jax.lax.fori_loop(0, steps, step, start)
+        weights, _, last_loss = varying.fori_loop(0, steps, step, start)
         return weights, last_loss
 
     def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:

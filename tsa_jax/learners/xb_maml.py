@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from tsa_jax import linalg
+from tsa_jax import linalg, varying
 from tsa_jax.errors import UserError
 from tsa_jax.evolving import Evolving
 from tsa_jax.learners.maml_family import descent, headed
@@ -111,7 +111,7 @@ def xb_maml(
             return losses.at[i].set(mean_over(loss_fn, outputs, support))
 
         losses = jnp.full(most_bases, jnp.inf, bases.dtype).at[0].set(0)
-        losses = jax.lax.fori_loop(0, jnp.where(count > 1, count, 0), score, losses)
+        losses = varying.fori_loop(0, jnp.where(count > 1, count, 0), score, losses)
         shares = jax.nn.softmax(-losses / temperature)
         return {**params, "weights": unravel((shares[:, None] * bases).sum(0))}
 
@@ -130,7 +130,7 @@ def xb_maml(
         drift = jnp.zeros((), bases.dtype)
         if least_bases < most_bases:
             fixed = jax.lax.stop_gradient((mixed, bases))
-            drift = jax.lax.cond(count < most_bases, measure, lambda *_: drift, *fixed)
+            drift = varying.cond(count < most_bases, measure, lambda *_: drift, *fixed)
         metrics = {"task_loss": task_loss, "drift": drift, "bases": count.astype(bases.dtype)}
         return task_loss + orthogonality * overlap, metrics
 
@@ -146,7 +146,7 @@ def xb_maml(
             return {**after, "others": others, "growth": _begin(growth.count + 1)._asdict()}
 
         due = (count < most_bases) & ((count < least_bases) | (growth.rises >= _RISES))
-        return jax.lax.cond(due, added, lambda: after) if most_bases > 1 else after
+        return varying.cond(due, added, lambda: after) if most_bases > 1 else after
 
     return Learner(init, adapt, Evolving(loss, advance), base.predict)
 

@@ -9,6 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from tsa_jax import varying
 from tsa_jax.losses import rule_out
 from tsa_jax.padding import mean_of_rows
 from tsa_jax.types import Array
@@ -101,7 +102,7 @@ def _read(cell: nn.Module, carry: Any, sequence: jax.Array, mask: Array) -> tupl
         return after, jax.tree.leaves(after)[-1]  # Every cell here carries its output last.
 
     scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
-    return scan(cell, carry, (sequence, mask))
+    return scan(cell, varying.like(carry, (carry, sequence, mask, cell.variables)), (sequence, mask))
 
 
 def _read_back(cell: nn.Module, carry: Any, sequence: jax.Array, mask: Array) -> jax.Array:

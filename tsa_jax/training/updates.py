@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from tsa_jax import target
+from tsa_jax import target, varying
 from tsa_jax.clustering.routes import SoftRoute
 from tsa_jax.errors import UserError
 from tsa_jax.evolving import advance
@@ -38,7 +38,7 @@ class Update(NamedTuple):
         step: `(state, keys, tasks, *, mask=None, scale=1.0, axis_name=None) -> (state, metrics)`.
             `keys`, `tasks` and the boolean `mask` of real tasks have a first axis of tasks.
             `scale` multiplies the change to the parameters, for schedules. `axis_name` names
-            the devices that share the batch.
+            the devices that share the batch, under `pmap` or `shard_map`.
     """
 
     init: Callable[[PyTree], TrainState]
@@ -63,7 +63,8 @@ def meta_update(
         scale: float | jax.Array = 1.0,
         axis_name: str | None = None,
     ) -> tuple[TrainState, Metrics]:
-        each = map_tasks(lambda x: _gradient(learner, state.params, *x), (keys, tasks), task_chunk)
+        local = varying.over(state.params, axis_name)
+        each = map_tasks(lambda x: _gradient(learner, local, *x), (keys, tasks), task_chunk)
         real = jnp.ones(len(keys), bool) if mask is None else mask
         sums, count = _across(axis_name, (_masked_sum(each, real), real.sum(dtype=jnp.float32)))
         grads, metrics = jax.tree.map(lambda total: total / count, sums)
@@ -143,14 +144,15 @@ def cluster_update(
         axis_name: str | None = None,
     ) -> tuple[TrainState, Metrics]:
         params: Clustered = state.params
+        local: Clustered = varying.over(params, axis_name)
 
         def routed(pair: tuple[jax.Array, Task]) -> tuple[jax.Array, tuple[PyTree, Metrics]]:
-            cluster = params.choose(route, pair[0], pair[1].support)
-            return cluster, _gradient(base, params.initialization(cluster), *pair)
+            cluster = local.choose(route, pair[0], pair[1].support)
+            return cluster, _gradient(base, local.initialization(cluster), *pair)
 
         real = jnp.ones(len(keys), bool) if mask is None else mask
         if isinstance(route, SoftRoute):
-            share = functools.partial(_shared_gradients, base, route, params)
+            share = functools.partial(_shared_gradients, base, route, local)
             parts = map_tasks(lambda pair: share(*pair), (keys, tasks), task_chunk)
             clusters, weights, (grads, metrics) = jax.tree.map(
                 lambda x: jax.lax.collapse(x, 0, 2), parts
@@ -225,8 +227,9 @@ def _joint_update(
             sums = _masked_sum(each, real)
             return sums["loss"], sums
 
-        found = jax.grad(total, has_aux=True)(params.initializations)
-        sums, count = _across(axis_name, (found, real.sum(dtype=jnp.float32)))
+        local = varying.over(params.initializations, axis_name)
+        (_, metrics), grads = varying.value_and_grad(total, has_aux=True)(local)
+        sums, count = _across(axis_name, ((grads, metrics), real.sum(dtype=jnp.float32)))
         grads, metrics = jax.tree.map(lambda x: x / count, sums)
         moved = _apply(optimizer, state._replace(params=params.initializations), grads, scale)
         return moved._replace(params=params._replace(initializations=moved.params)), metrics
@@ -241,7 +244,7 @@ def sum_by_cluster(rows: PyTree, clusters: jax.Array, real: jax.Array, count: in
 
 
 def _gradient(learner: Learner, params: PyTree, key: jax.Array, task: Task) -> PyTree:
-    (loss, metrics), grads = jax.value_and_grad(learner.loss, has_aux=True)(params, key, task)
+    (loss, metrics), grads = varying.value_and_grad(learner.loss, has_aux=True)(params, key, task)
     return grads, {"loss": loss, **metrics}
 
 
