@@ -3,6 +3,10 @@
 Flax's own layers are steered as they are called. Dropout is off without a key. A batch norm that
 has no statistics to use normalizes by the batch, with a momentum of 0, which leaves exactly that
 batch's moments in its running averages.
+
+`nn.jit` reuses a block's earlier trace without calling its layers, so they would not be steered.
+Whatever the steering depends on is therefore put among the scope's flags, which are part of the
+key of that cache.
 """
 
 import contextlib
@@ -13,6 +17,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 from flax import errors
+from flax.core import FrozenDict
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from tsa_jax.arguments import named_by, switches
@@ -47,10 +52,15 @@ def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any
         named_by(module.__call__, switches(True))
     )
 
+    # Replaced whenever one of Flax's batch norms is traced, so that no such trace is reused. How
+    # it is steered depends on its path, which is not in `nn.jit`'s key.
+    last_norm = [object()]
+
     def init(key: jax.Array, inputs: PyTree) -> PyTree:
         network, options = _switched(module, training=False)
         with _steered(False, lambda path, asked: False):
-            return network.init(key, inputs, **options).get("params", {})
+            call = _call_with_flags(last_norm=last_norm)
+            return network.init(key, inputs, method=call, **options).get("params", {})
 
     def apply(
         params: PyTree,
@@ -63,6 +73,7 @@ def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any
         given, measured = flatten_dict(stats or {}), []
 
         def is_fixed(path: _Path, asked: bool) -> bool:
+            last_norm[0] = object()
             if (*path, "mean") in given or (path in trained and (asked or has_switch)):
                 return True
             measured.extend([(*path, "mean"), (*path, "var")])
@@ -74,8 +85,11 @@ def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any
         # Flax draws from "params" for any stream that it was not given.
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         network, options = _switched(module, training=key is not None)
-        with only_rows(mask), _steered(key is not None, is_fixed), _explained():
-            outputs, left = network.apply(variables, inputs, rngs=rngs, mutable=mutable, **options)
+        with only_rows(mask) as mask_key, _steered(key is not None, is_fixed), _explained():
+            call = _call_with_flags(training=key is not None, mask=mask_key, last_norm=last_norm)
+            outputs, left = network.apply(
+                variables, inputs, rngs=rngs, mutable=mutable, method=call, **options
+            )
         if stats is not None:
             return outputs, stats
         theirs = flatten_dict(left.get(_AVERAGES, {}))
@@ -83,6 +97,16 @@ def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any
         return outputs, unflatten_dict(ours | {path: theirs[path] for path in measured})
 
     return init, apply
+
+
+def _call_with_flags(**flags: Any) -> Callable[..., PyTree]:
+    """A `method` for `init` or `apply` that calls the module with `flags` added to its scope's."""
+
+    def call(module: Any, *args: Any, **options: Any) -> PyTree:
+        module.scope.flags = FrozenDict({**module.scope.flags, "tsa_jax": flags})
+        return module(*args, **options)
+
+    return call
 
 
 def _switched(module: nn.Module, training: bool) -> tuple[nn.Module, dict[str, Any]]:

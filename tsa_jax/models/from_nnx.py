@@ -79,7 +79,8 @@ def from_nnx(module: Any) -> tuple[Any, Any]:
         if rngs and (key is not None or rngs.default is rngs.empty):
             options["rngs"] = nnx.Rngs(0 if key is None else jax.random.fold_in(key, 0))
         measured: dict[Any, Any] = {}
-        for index, (path, node) in enumerate(list(nnx.iter_graph(network)), 1):
+        nodes = list(nnx.iter_graph(network))
+        for index, (path, node) in enumerate(nodes, 1):
             if isinstance(node, nnx.BatchNorm):
                 _make_stateless(node, path, given, keeps if path in trained else ())
                 if not node.use_running_average:
@@ -91,7 +92,11 @@ def from_nnx(module: Any) -> tuple[Any, Any]:
                 node.key.set_value(jax.random.split(_typed(stream), node.key.shape))
             elif isinstance(node, nnx.Module) and "deterministic" in vars(node):
                 _switch_dropout(node, key is not None)
-        with only_rows(mask):
+        with only_rows(mask) as cache_key:
+            for _, node in nodes:
+                if isinstance(node, nnx.BatchNorm | nnx.bridge.ToNNX):
+                    # NNX's transforms compare the static attributes of the modules they are given.
+                    node.mask_cache_key = cache_key  # type: ignore[union-attr]
             outputs = network(inputs, **options)
         if stats is None:
             stats = unflatten_dict({path: moment[...] for path, moment in measured.items()})

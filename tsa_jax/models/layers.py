@@ -115,11 +115,18 @@ def max_pool(x: jax.Array, form: str) -> jax.Array:
 
 
 @contextlib.contextmanager
-def only_rows(mask: Array) -> Iterator[None]:
-    """Makes the batch norms that are called inside count only the rows that `mask` marks."""
+def only_rows(mask: Array) -> Iterator[object]:
+    """Makes the batch norms that are called inside count only the rows that `mask` marks.
+
+    Transforms such as `nn.jit` and `nnx.remat` reuse earlier traces, and cannot see this mask.
+
+    Yields:
+        A value that the caller must make part of their cache keys. It is new for every mask, and
+        None if there is no mask.
+    """
     token = _MASK.set(mask)
     try:
-        yield
+        yield None if mask is None else object()
     finally:
         _MASK.reset(token)
 
