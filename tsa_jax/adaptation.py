@@ -9,11 +9,12 @@ import optax
 
 from tsa_jax import varying
 from tsa_jax.errors import UserError
+from tsa_jax.losses import scalar_loss
 from tsa_jax.types import PyTree
 
 
 def adapt(
-    loss_fn: Callable[..., jax.Array],
+    loss_fn: Callable[..., Any],
     params: PyTree,
     batch: Any,
     *,
@@ -28,8 +29,11 @@ def adapt(
 ) -> PyTree:
     """Takes `steps` steps of gradient descent on `loss_fn(params, batch)`.
 
+    Under `pmap` or `shard_map`, each device descends its own loss, as it would under `jit`.
+
     Args:
         loss_fn: `(params, batch) -> scalar`; with a `key`, `(params, batch, key) -> scalar`.
+            It may return a pair `(scalar, aux)`, whose `aux` is ignored.
         params: Where to start; any pytree of floating-point arrays.
         batch: Passed to `loss_fn` unchanged.
         steps: How many steps. It may be traced where the result is not differentiated.
@@ -61,7 +65,7 @@ def adapt(
         keys = () if key is None else (jax.random.fold_in(key, index),)
 
         def objective(params: PyTree) -> jax.Array:
-            return loss_fn(params, batch, *keys)
+            return scalar_loss(loss_fn(params, batch, *keys))
 
         value, grads = varying.value_and_grad(objective)(current)
         if first_order:

@@ -1,14 +1,16 @@
 """Losses and scores, each a mean over the examples of one batch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tsa_jax.arguments import takes
 from tsa_jax.errors import UserError
 from tsa_jax.padding import blank, cleared, fill, mean_of_rows
-from tsa_jax.types import Array, Batch, Learner, LossFn, Padded, PyTree
+from tsa_jax.types import Array, Batch, Learner, LossFn, Metrics, Padded, PyTree
 
 RULED_OUT = -1e30  # The logit of a class that is not there; -inf would make a loss NaN.
 
@@ -84,8 +86,56 @@ def rule_out(logits: PyTree, classes: Array) -> PyTree:
     return jnp.where(classes, logits, RULED_OUT)
 
 
-def mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> jax.Array:
-    """`fn(outputs, batch.targets)`, a mean over examples, with any padding left out."""
+def mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> Any:
+    """`fn(outputs, batch.targets)`, a mean over examples, with any padding left out.
+
+    If `fn` returns a dict of scores, so does this. Of a pair `(loss, aux)`, it returns the loss.
+    """
+    return _mean_over(lambda *args: _split_aux(fn(*args))[0], outputs, batch)
+
+
+def loss_and_metrics(
+    loss_fn: LossFn, outputs: PyTree, batch: Batch | Padded
+) -> tuple[jax.Array, Metrics]:
+    """`mean_over` for a learner's `loss`. The scalars of any `aux` become metrics."""
+
+    def both(outputs: PyTree, targets: PyTree) -> tuple[jax.Array, Metrics]:
+        result = loss_fn(outputs, targets)
+        return scalar_loss(result), _scalars(_split_aux(result)[1])
+
+    return _mean_over(both, outputs, batch)
+
+
+def scalar_loss(result: Any) -> jax.Array:
+    """The loss in what a loss function returned, which is a scalar or a pair `(scalar, aux)`."""
+    loss = _split_aux(result)[0]
+    if not _is_scalar(loss):
+        raise UserError(
+            "A loss function must return a scalar, or a pair (scalar, aux), but this one's loss "
+            f"has shape {jax.tree.map(np.shape, loss)}. Take the mean over the examples."
+        )
+    return loss
+
+
+def _split_aux(result: Any) -> tuple[Any, PyTree]:
+    return result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | int | float) and np.ndim(x) == 0
+
+
+def _scalars(aux: PyTree) -> Metrics:
+    """The scalars of `aux` by name. Anything else in it, such as the logits, is left out."""
+    leaves = jax.tree.leaves_with_path(aux if isinstance(aux, Mapping) else {"aux": aux})
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): jnp.asarray(x, float)
+        for path, x in leaves
+        if _is_scalar(x)
+    }
+
+
+def _mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> PyTree:
     outputs = rule_out(outputs, batch.classes)
     targets = cleared(batch._replace(inputs=None)).targets
     if batch.mask is None:
@@ -93,12 +143,11 @@ def mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> jax.Array:
     else:
         rows = fill(outputs, batch.mask), targets
         each = jax.vmap(fn)(*jax.tree.map(lambda x: jnp.asarray(x)[:, None], rows))
-        mean = mean_of_rows(each, batch.mask)
+        mean = jax.tree.map(lambda x: mean_of_rows(x, batch.mask), each)
     if batch.classes is None:
         return mean
-    return _spoiled(
-        mean, _has_stray(batch), "A real row is of a class that `classes` calls padding."
-    )
+    stray, message = _has_stray(batch), "A real row is of a class that `classes` calls padding."
+    return jax.tree.map(lambda x: _spoiled(x, stray, message), mean)
 
 
 def outputs_on(learner: Learner, adapted: PyTree, batch: Batch | Padded) -> PyTree:

@@ -8,8 +8,10 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax, logsumexp
 from scipy.stats import multivariate_normal
 
-from tsa_jax.learners import mixed_effects as module
-from tsa_jax.learners.mixed_effects import mixed_effects
+from tsa_jax import learners
+from tsa_jax.learners import mixed_effects
+from tsa_jax.learners.mixed_effects import _gaussian, _laplace
+from tsa_jax.learners.registry import METHODS
 from tsa_jax.models.networks import MLP
 from tsa_jax.types import Batch, Padded, Task
 
@@ -20,7 +22,7 @@ def test_regression_has_a_gaussian_process_s_mean_and_evidence():
     rng = np.random.default_rng(0)
     prior, y, design = (rng.normal(size=shape) for shape in ((7, 1), (7, 1), (7, 1, 3)))
     noise, rows = rng.uniform(0.3, 1, 7), Padded(None, y, np.arange(7) < 5)
-    z, _, evidence = jax.jit(module._gaussian)(prior, design, rows, noise)
+    z, _, evidence = jax.jit(_gaussian)(prior, design, rows, noise)
     a, residuals = design[:5, 0], (y - prior)[:5, 0]
     covariance = a @ a.T + np.diag(noise[:5] ** 2)
     np.testing.assert_allclose(z, a.T @ np.linalg.solve(covariance, residuals), atol=1e-3)
@@ -35,7 +37,7 @@ def test_classes_get_the_mode_and_nearly_the_true_evidence(bias):
     prior, design = rng.normal(size=(40, 3)) + np.array([bias, 0, 0]), rng.normal(size=(40, 3, 2))
     design[:, 0, 0] += 2
     y = np.eye(3)[rng.integers(3, size=40)]
-    z, _, evidence = jax.jit(module._laplace)(prior, design, Padded(None, y, np.ones(40, bool)))
+    z, _, evidence = jax.jit(_laplace)(prior, design, Padded(None, y, np.ones(40, bool)))
 
     def log_joint(z):
         return np.sum(y * log_softmax(prior + design @ z, axis=-1)) - z @ z / 2
@@ -68,3 +70,7 @@ def test_the_gradient_is_right_and_padding_changes_nothing(outputs):
     around = np.array(jax.jit(jax.vmap(loss, (0, None)))(jnp.array([-3e-3, 0, 3e-3]), plain))
     assert value == pytest.approx(around[1], rel=1e-5)
     assert slope == pytest.approx((around[2] - around[0]) / 6e-3, rel=2e-2)
+
+
+def test_no_module_hides_the_function_of_a_built_in_method():
+    assert [name for name in METHODS if not callable(getattr(learners, name))] == []

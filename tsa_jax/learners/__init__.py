@@ -15,6 +15,7 @@ from tsa_jax.learners.maml import anil, fomaml, maml, meta_sgd
 from tsa_jax.learners.maml_plus_plus import maml_plus_plus
 from tsa_jax.learners.matching_net import matching_net
 from tsa_jax.learners.meta_lstm import meta_lstm
+from tsa_jax.learners.mixed_effects import mixed_effects
 from tsa_jax.learners.mmaml import mmaml
 from tsa_jax.learners.proto_maml import proto_maml
 from tsa_jax.learners.protonet import protonet
@@ -35,6 +36,7 @@ __all__ = [
     "matching_net",
     "meta_lstm",
     "meta_sgd",
+    "mixed_effects",
     "mmaml",
     "proto_maml",
     "protonet",

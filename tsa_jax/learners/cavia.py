@@ -88,7 +88,7 @@ def cavia(
         mode, (*keys, query_key) = modes.training_mode(bn_mode), split_key(key, 3)
         end, known = fit(params, keys, task.support, inner_steps, mode)
         network = whole(end["context"])
-        return query_loss(network, loss_fn, end["weights"], known, task.query, mode, query_key), {}
+        return query_loss(network, loss_fn, end["weights"], known, task.query, mode, query_key)
 
     return Learner(init, adapt, loss, predict)
 

@@ -118,8 +118,9 @@ def hsml(
 
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         start, error = gated(params, task.support)
-        task_loss, _ = base.loss(start, key, task)
-        return task_loss + reconstruction * error, {"task_loss": task_loss, "reconstruction": error}
+        task_loss, metrics = base.loss(start, key, task)
+        metrics = {**metrics, "task_loss": task_loss, "reconstruction": error}
+        return task_loss + reconstruction * error, metrics
 
     return Learner(init, adapt, loss, base.predict)
 

@@ -87,14 +87,14 @@ def imaml(
         def on_support(weights: PyTree) -> jax.Array:
             return batch_loss(network, loss_fn, weights, task.support, support_key)
 
-        def on_query(weights: PyTree) -> jax.Array:
+        def on_query(weights: PyTree) -> tuple[jax.Array, Metrics]:
             context = context_of(network, weights, task.support, mode)
             return query_loss(network, loss_fn, weights, context, task.query, mode, query_key)
 
         start = jax.lax.stop_gradient(params["weights"])
         end = fit(start, inner_key, task.support, inner_steps)
-        end = varying.like_result(end, lambda weights: on_query(weights) + on_support(weights))
-        value, grads = jax.value_and_grad(on_query)(end)
+        end = varying.like_result(end, lambda weights: on_query(weights)[0] + on_support(weights))
+        (value, metrics), grads = jax.value_and_grad(on_query, has_aux=True)(end)
         _, hessian = jax.vjp(jax.grad(on_support), end)
 
         def matrix(v: PyTree) -> PyTree:
@@ -103,7 +103,8 @@ def imaml(
 
         meta_gradient = conjugate_gradient(matrix, grads, cg_steps)
         # The second term is zero, and its gradient is the meta-gradient.
-        return value + optax.tree.vdot(optax.tree.sub(params["weights"], start), meta_gradient), {}
+        move = optax.tree.sub(params["weights"], start)
+        return value + optax.tree.vdot(move, meta_gradient), metrics
 
     return Learner(init, adapt, loss, predict)
 

@@ -99,8 +99,7 @@ def maml(
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         mode, (*keys, query_key) = modes.training_mode(bn_mode), split_key(key, 3)
         end, context = fit(params, keys, task.support, inner_steps, mode)
-        value = query_loss(network, loss_fn, end["weights"], context, task.query, mode, query_key)
-        return value, {}
+        return query_loss(network, loss_fn, end["weights"], context, task.query, mode, query_key)
 
     return Learner(init, adapt, loss, predict)
 

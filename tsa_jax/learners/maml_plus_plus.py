@@ -108,7 +108,7 @@ def maml_plus_plus(
         mode, (inner_key, query_key) = modes.training_mode(bn_mode), split_key(key)
         shares = _shares(jax.lax.stop_gradient(params["step"]), anneal_steps, inner_steps)
 
-        def judge(weights: PyTree) -> jax.Array:
+        def judge(weights: PyTree) -> tuple[jax.Array, Metrics]:
             context = context_of(network, weights, task.support, mode)
             return query_loss(network, loss_fn, weights, context, task.query, mode, query_key)
 
@@ -119,17 +119,17 @@ def maml_plus_plus(
         body = jax.checkpoint(step, prevent_cse=False) if remat else step
         start = varying.loop_start(lambda weights: step(weights, 0)[0], params["weights"])
         path = jax.lax.scan(body, start, jnp.arange(inner_steps))[1]
-        last = judge(of_step(path, inner_steps - 1))
+        last, metrics = judge(of_step(path, inner_steps - 1))
         if inner_steps == 1 or anneal_steps == 0:
-            return last, {"task_loss": last}
+            return last, {**metrics, "task_loss": last}
 
         @jax.checkpoint  # Or `cond` would fill memory for these passes after they have stopped.
         def earlier(path: PyTree) -> jax.Array:
-            losses = jax.lax.map(judge, jax.tree.map(lambda x: x[:-1], path))
+            losses, _ = jax.lax.map(judge, jax.tree.map(lambda x: x[:-1], path))
             return (shares[:-1] @ losses).astype(last.dtype)
 
         rest = varying.cond(shares[0] > 0, earlier, lambda path: jnp.zeros_like(last), path)
-        return shares[-1] * last + rest, {"task_loss": last}
+        return shares[-1] * last + rest, {**metrics, "task_loss": last}
 
     def advance(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
         return {**after, "step": before["step"] + 1}

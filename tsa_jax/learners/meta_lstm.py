@@ -95,8 +95,7 @@ def meta_lstm(
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         mode, (inner_key, query_key) = modes.training_mode(bn_mode), split_key(key)
         end, context = fit(params, inner_key, task.support, inner_steps, mode)
-        value = query_loss(network, loss_fn, end["weights"], context, task.query, mode, query_key)
-        return value, {}
+        return query_loss(network, loss_fn, end["weights"], context, task.query, mode, query_key)
 
     return Learner(init, adapt, loss, predict)
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.errors import UserError
-from tsa_jax.losses import has_labels, mean_over, one_hot, rule_out
+from tsa_jax.losses import has_labels, loss_and_metrics, one_hot, rule_out
 from tsa_jax.models import modes
 from tsa_jax.models.model import Model, split_key
 from tsa_jax.padding import cleared, count_rows
@@ -26,7 +26,7 @@ def batch_loss(
 ) -> jax.Array:
     """The training loss on one batch, normalized by its own statistics."""
     outputs, _ = network.apply(weights, batch.inputs, key=key, mask=batch.mask)
-    return mean_over(loss_fn, outputs, batch)
+    return loss_and_metrics(loss_fn, outputs, batch)[0]
 
 
 def context_of(network: Model, weights: PyTree, support: Batch, mode: str) -> PyTree:
@@ -51,10 +51,10 @@ def query_loss(
     query: Batch,
     mode: str,
     key: jax.Array | None,
-) -> jax.Array:
-    """The training loss of `respond` on the queries."""
+) -> tuple[jax.Array, Metrics]:
+    """The training loss of `respond` on the queries, and any metrics that `loss_fn` gives."""
     outputs = respond(network, weights, context, query.inputs, mode, key=key, mask=query.mask)
-    return mean_over(loss_fn, outputs, query)
+    return loss_and_metrics(loss_fn, outputs, query)
 
 
 def fitted(
@@ -81,7 +81,7 @@ def fitted(
         mode, (support_key, query_key) = modes.training_mode(bn_mode), split_key(key)
         adapted = fit(params, support_key, task.support, mode)
         outputs = answer(adapted, task.query.inputs, mode, key=query_key, mask=task.query.mask)
-        return mean_over(loss_fn, outputs, task.query), {}
+        return loss_and_metrics(loss_fn, outputs, task.query)
 
     return Learner(init, adapt, loss, predict)
 

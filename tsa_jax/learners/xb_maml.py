@@ -120,7 +120,7 @@ def xb_maml(
 
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         mixed, (bases, _, count) = start(params, key, task.support), _bases(params)
-        task_loss, _ = base.loss(mixed, key, task)
+        task_loss, metrics = base.loss(mixed, key, task)
         overlap = jnp.abs(jnp.triu(bases @ bases.T, 1)).sum() / jnp.maximum(count - 1, 1)
 
         def measure(mixed: PyTree, bases: jax.Array) -> jax.Array:
@@ -131,8 +131,8 @@ def xb_maml(
         if least_bases < most_bases:
             fixed = jax.lax.stop_gradient((mixed, bases))
             drift = varying.cond(count < most_bases, measure, lambda *_: drift, *fixed)
-        metrics = {"task_loss": task_loss, "drift": drift, "bases": count.astype(bases.dtype)}
-        return task_loss + orthogonality * overlap, metrics
+        own = {"task_loss": task_loss, "drift": drift, "bases": count.astype(bases.dtype)}
+        return task_loss + orthogonality * overlap, metrics | own
 
     def advance(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
         growth = _watch(Growth(**before["growth"]), metrics["drift"], patience)
