@@ -102,7 +102,8 @@ def _read(cell: nn.Module, carry: Any, sequence: jax.Array, mask: Array) -> tupl
         return after, jax.tree.leaves(after)[-1]  # Every cell here carries its output last.
 
     scan = nn.scan(step, variable_broadcast="params", split_rngs={"params": False})
-    return scan(cell, varying.like(carry, (carry, sequence, mask, cell.variables)), (sequence, mask))
+    start = varying.like(carry, (carry, sequence, mask, cell.variables))
+    return scan(cell, start, (sequence, mask))
 
 
 def _read_back(cell: nn.Module, carry: Any, sequence: jax.Array, mask: Array) -> jax.Array:
