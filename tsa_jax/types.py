@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.errors import UserError
+
 PyTree = Any
 Array = Any  # A JAX or NumPy array.
 Metrics = dict[str, jax.Array]
-LossFn = Callable[[PyTree, PyTree], jax.Array]
-"""`(outputs, targets) -> scalar`, a mean over examples."""
+LossFn = Callable[[PyTree, PyTree], Any]
+"""`(outputs, targets) -> scalar`, a mean over examples. A loss may also return `(scalar, aux)`."""
 
 
 class Batch(NamedTuple):
@@ -103,15 +105,37 @@ class Clustered(NamedTuple):
     reference: PyTree
     centroids: Array
 
+    def check_counts(self) -> None:
+        """Refuses parameters that do not have one initialization for each centroid."""
+        count = len(self.centroids)
+        for path, stack in jax.tree.leaves_with_path(self.initializations):
+            if np.shape(stack)[:1] != (count,):
+                raise UserError(
+                    f"This Clustered has {count} centroids, so every array of its initializations "
+                    f"needs a first axis of {count}, but initializations"
+                    f"{jax.tree_util.keystr(path)} has shape {np.shape(stack)}."
+                )
+
     def choose(self, route: "Route", key: jax.Array, support: Batch) -> jax.Array:
         """The cluster that `route` picks. No gradient flows through the choice."""
+        self.check_counts()
         if len(self.centroids) == 1:
             return jnp.zeros((), jnp.int32)
         return route(jax.lax.stop_gradient(self), key, support)
 
     def initialization(self, cluster: Array) -> PyTree:
-        """One cluster's parameters."""
-        return jax.tree.map(lambda stack: jnp.asarray(stack)[cluster], self.initializations)
+        """One cluster's parameters. One that does not exist is an error, or NaN under `jit`."""
+
+        def row(stack: Array) -> jax.Array:
+            if isinstance(cluster, jax.core.Tracer):
+                return jnp.asarray(stack).at[cluster].get(mode="fill", wrap_negative_indices=False)
+            if np.any((cluster < -len(stack)) | (cluster >= len(stack))):
+                raise UserError(
+                    f"There are {len(stack)} clusters, so {cluster} is not one of them."
+                )
+            return jnp.asarray(stack)[cluster]
+
+        return jax.tree.map(row, self.initializations)
 
 
 Signature = Callable[[PyTree, jax.Array, Batch], jax.Array]

@@ -69,3 +69,28 @@ def test_losses_by_hand():
         assert tsa_jax.cross_entropy(logits, targets) == pytest.approx(-np.log(0.75 * 0.5) / 2)
         assert tsa_jax.accuracy(logits, targets) == 1
     assert np.isnan(tsa_jax.accuracy(logits * np.nan, np.array([0, 0])))
+
+
+def absolute_error(outputs, targets):
+    return abs(outputs - targets).mean()
+
+
+@pytest.mark.parametrize(
+    "metrics",
+    [
+        {"mse": MSE, "mae": absolute_error},
+        lambda *pair: {"mse": MSE(*pair), "mae": absolute_error(*pair)},
+    ],
+)
+def test_a_dict_of_metrics_gives_a_dict_of_evaluations(metrics):
+    found = tsa_jax.evaluate(LEARNER, PARAMS, Planes(), metrics, episodes=7)
+    assert set(found) == {"mse", "mae"}
+    for name, metric in (("mse", MSE), ("mae", absolute_error)):
+        alone = tsa_jax.evaluate(LEARNER, PARAMS, Planes(), metric, episodes=7)
+        np.testing.assert_allclose(found[name].per_episode, alone.per_episode, rtol=1e-6)
+        assert found[name].by_domain["rising"] == pytest.approx(alone.by_domain["rising"], 1e-5)
+
+
+def test_a_metric_of_each_example_is_refused():
+    with pytest.raises(tsa_jax.UserError, match=r"scalar.*\(8, 1\).*mean"):
+        tsa_jax.evaluate(LEARNER, PARAMS, Planes(), lambda a, b: abs(a - b), episodes=7)

@@ -1,6 +1,8 @@
 """A directory of checkpoints belongs to one experiment."""
 
+import contextlib
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -81,3 +83,56 @@ def test_rounding_is_not_another_experiment(tmp_path):
         for n, p in ((1, params), (3, jax.tree.map(lambda x: x * np.float32(1 + 2e-7), params)))
     )
     assert_trees_equal(again, first)
+
+
+def curve_update(inner_lr, outer_lr):
+    options = {"inner_lr": inner_lr, "inner_clip": 10.0}
+    learner = learners.maml(MLP((16,), 1), tsa_jax.mean_squared_error, **options)
+    return tsa_jax.meta_update(learner, optax.adam(outer_lr))
+
+
+@contextlib.contextmanager
+def products_in_bfloat16():
+    """A stand-in for a TPU, which rounds the factors of every matrix product."""
+    multiply = jax.lax.dot_general_p.bind
+
+    def rounded(*factors, **options):
+        return multiply(*(jax.lax.reduce_precision(x, 8, 7) for x in factors), **options)
+
+    # The precision is a key of JAX's caches, so no program is shared with the other tests.
+    with (
+        jax.default_matmul_precision("bfloat16"),
+        mock.patch.object(jax.lax.dot_general_p, "bind", rounded),
+    ):
+        yield
+
+
+def test_rounded_products_resume_and_real_differences_do_not(tmp_path):
+    tasks, same = RegressionTasks(), curve_update(0.004, 3e-3)
+    params = tsa_jax.initialize(learners.maml(MLP((16,), 1), tsa_jax.mean_squared_error), tasks)
+
+    def train(folder="exact", update=same, start=params):
+        checkpoints = tsa_jax.Checkpoints(tmp_path / folder)
+        return tsa_jax.train(update, start, tasks, steps=3, checkpoints=checkpoints)
+
+    first = train()
+    with products_in_bfloat16():
+        rounded = train("rounded")
+        assert_trees_equal(train(), first)
+        # A start that is computed, as the clusters' are, is rounded too.
+        assert_trees_equal(train(start=jax.tree.map(lambda x: x * 1.003, params)), first)
+        for changes, cause in [
+            ({"update": curve_update(0.004, 2.4e-3)}, "optimizer"),
+            ({"update": curve_update(0.002, 3e-3)}, "learner"),
+            ({"start": jax.tree.map(lambda x: x * 1.1, params)}, "start"),
+        ]:
+            with pytest.raises(tsa_jax.UserError, match=f"another experiment .*{cause}"):
+                train(**changes)
+    assert_trees_equal(train("rounded"), rounded)
+    assert jax.tree.leaves(jax.tree.map(np.array_equal, rounded, first)).count(False) > 0
+
+
+def test_in_float32_a_rate_that_differs_by_one_percent_is_still_refused(finished):
+    update = tsa_jax.meta_update(linear_maml(), optax.adam(0.0505))
+    with pytest.raises(tsa_jax.UserError, match=r"another experiment .*optimizer"):
+        tsa_jax.train(**FIRST | {"update": update}, checkpoints=tsa_jax.Checkpoints(finished[0]))

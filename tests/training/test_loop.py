@@ -135,3 +135,45 @@ def test_nothing_is_compiled_after_the_first_step(caplog):
             tsa_jax.train(update, PARAMS, Planes(), steps=steps, validate=lambda _: 0.0)
         counts.append(sum("XLA compilation" in message for message in caplog.messages))
     assert 0 < counts[1] <= counts[0]
+
+
+@pytest.mark.parametrize(
+    "rates",
+    [
+        optax.cosine_decay_schedule(3e-3, 50),
+        optax.constant_schedule(0.1),
+        optax.warmup_cosine_decay_schedule(0, 3e-3, 100, 1000),
+    ],
+)
+def test_a_schedule_of_learning_rates_is_refused(rates):
+    with pytest.raises(tsa_jax.UserError, match=r"looks like a learning rate.*optax.adam"):
+        train(schedule=rates)
+
+
+def test_a_warm_up_that_outlasts_the_run_is_not_taken_for_rates():
+    found = train(schedule=optax.warmup_cosine_decay_schedule(0, 1, 100, 1000), steps=2)
+    # The first step has a factor of 0, and Adam's second moves each weight by at most its rate.
+    assert 0 < np.abs(found["weights"] - PARAMS["weights"]).max() <= 0.05 * 0.01 * 1.01
+
+
+def test_a_run_that_has_begun_may_go_on_with_small_factors(tmp_path):
+    checkpoints = tsa_jax.Checkpoints(tmp_path, check=False)
+    train(steps=6, checkpoints=checkpoints)
+    found = train(schedule=lambda step: 0.1, checkpoints=checkpoints)
+    assert_trees_equal(found, train(schedule=lambda step: np.where(step < 6, 1, 0.1)))
+
+
+def test_a_rising_score_needs_maximize_and_the_run_then_goes_on(tmp_path):
+    scores, steps = iter([0.2, 0.1, 0.5, 0.5, 0.4]), []
+    options = {"validate": lambda _: next(scores), "validations": 3}
+    options["checkpoints"] = tsa_jax.Checkpoints(tmp_path)
+    with pytest.raises(tsa_jax.UserError, match=r"rose from 0.2 to 0.5 by step 8.*maximize=True"):
+        train(**options)
+    found = train(maximize=True, log=lambda step, _: steps.append(step), **options)
+    assert min(steps) == 8
+    assert_trees_equal(found, train(steps=8))
+
+
+def test_a_loss_needs_no_maximize():
+    scores = iter([5.0, 2.0, 1.0, 3.0])
+    assert_trees_equal(train(validate=lambda _: next(scores), validations=3), train(steps=8))

@@ -115,3 +115,20 @@ def test_shared_arrays_follow_the_whole_batch_and_the_rest_their_own_tasks():
         expected = {"shared": np.full(3, 4), "own": np.array([2, 8, 0])}
         expected = jax.tree.map(lambda x, by=travelled: 1 - by * x, expected)
         assert_trees_close(state.params.initializations, expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda sgd: sgd, optax.inject_hyperparams])
+def test_an_optimizers_schedule_follows_the_runs_step_and_adams_count_the_clusters(wrap):
+    def loss(params, key, task):
+        return params["weights"].sum(), {}
+
+    # With a constant gradient, Adam moves each weight by the rate, if its bias correction is right.
+    optimizer = wrap(optax.adam)(lambda step: 10.0**step)
+    update = tsa_jax.cluster_update(
+        LEARNER._replace(loss=loss), by_first_input, optimizer, gather=2
+    )
+    step, state = jax.jit(update.step), update.init(clustered(3))
+    for clusters in ([0, 0], [0, 1], [0, 1], [2, 2]):
+        state, _ = step(state, *batch(clusters))
+    travelled = PARAMS["weights"][0, 0] - state.params.initializations["weights"][:, 0, 0]
+    np.testing.assert_allclose(travelled, [1 + 100, 100, 1000], rtol=1e-4)

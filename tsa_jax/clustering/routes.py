@@ -66,13 +66,30 @@ class SoftRoute:
         return clusters, jax.nn.softmax(largest)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class CentroidRoute:
+    """What `route_by_centroid` returns. It shows its signature, so that this can be checked."""
+
+    signature: Signature
+
+    def __call__(self, params: Clustered, key: jax.Array, support: Batch) -> jax.Array:
+        point = self.signature(params.reference, key, support)
+        if jnp.shape(point) != jnp.shape(params.centroids)[1:]:
+            raise UserError(
+                f"The route's signature has shape {jnp.shape(point)}, but the centroids have shape "
+                f"{jnp.shape(params.centroids)}. Give route_by_centroid the signature that "
+                "cluster_tasks was given."
+            )
+        return nearest(point, params.centroids)
+
+
 def route_by_centroid(signature: Signature) -> Route:
-    """Picks the fixed k-means centroid nearest to the task's signature, as the authors' code."""
+    """Picks the fixed k-means centroid nearest to the task's signature, as the authors' code.
 
-    def route(params: Clustered, key: jax.Array, support: Batch) -> jax.Array:
-        return nearest(signature(params.reference, key, support), params.centroids)
-
-    return route
+    Args:
+        signature: The one that `cluster_tasks` computed the centroids from.
+    """
+    return CentroidRoute(signature)
 
 
 def route_by_initialization(learner: Learner) -> Route:

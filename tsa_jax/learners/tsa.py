@@ -5,12 +5,14 @@ alone, and the base learner does the rest. A soft route weighs them all, and the
 are mixed.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
+from tsa_jax.clustering.consistency import Routed
 from tsa_jax.clustering.routes import SoftRoute, count_rows, log_share
 from tsa_jax.losses import RULED_OUT, outputs_on
 from tsa_jax.predictive import Predictive, Probabilistic
@@ -72,7 +74,8 @@ def tsa(base: Learner, route: Route) -> Learner:
     if isinstance(route, SoftRoute):
         return _mixture(base._replace(init=init), route)
     knows = isinstance(base.predict, Probabilistic)
-    return Learner(init, adapt, loss, Probabilistic(distribution) if knows else predict)
+    answer: Callable[..., PyTree] = Probabilistic(distribution) if knows else predict
+    return Learner(init, Routed(adapt, route), loss, answer)
 
 
 def _mixture(base: Learner, route: SoftRoute) -> Learner:
@@ -119,7 +122,8 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
 
     loss = likelihood if route.bayesian else shared_loss
     knows = isinstance(base.predict, Probabilistic)
-    return Learner(base.init, adapt, loss, Probabilistic(distribution) if knows else predict)
+    answer: Callable[..., PyTree] = Probabilistic(distribution) if knows else predict
+    return Learner(base.init, Routed(adapt, route), loss, answer)
 
 
 def _weighted_sum(weights: jax.Array, rows: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax import rehearsal
-from tsa_jax.clustering import groups, signatures
+from tsa_jax.clustering import consistency, groups, signatures
 from tsa_jax.clustering.k_means import kmeans
 from tsa_jax.errors import UserError
 from tsa_jax.files import as_path
@@ -19,7 +19,7 @@ from tsa_jax.storage.journal import Journal
 from tsa_jax.training import batches, interrupts, parallel, progress
 from tsa_jax.training.sweep import Sweep, block_width
 from tsa_jax.training.updates import sum_by_cluster
-from tsa_jax.types import Clustered, Learner, PyTree, Signature, Task, TaskSource
+from tsa_jax.types import Batch, Clustered, Learner, PyTree, Signature, Task, TaskSource
 
 _SKETCH_SIZE = 256
 _SECONDS_BETWEEN_SAVES = 60
@@ -105,7 +105,10 @@ def cluster_tasks(
         lambda x, change: (np.asarray(x) + change).astype(x.dtype), params, changes
     )
     coordinates = np.pad(components, ((0, 0), (0, 1)))[:, :2]
-    return Clustering(Clustered(starts, params, centroids), labels, coordinates, *found)
+    clustered = Clustered(starts, params, centroids)
+    if k > 1 and not rehearsal.active():
+        consistency.record(clustered, signature, _first_support(tasks))
+    return Clustering(clustered, labels, coordinates, *found)
 
 
 def control(clustering: Clustering) -> Clustering:
@@ -119,6 +122,10 @@ def control(clustering: Clustering) -> Clustering:
     return clustering._replace(params=one, labels=np.zeros_like(clustering.labels))
 
 
+def _first_support(tasks: TaskSource) -> Batch:
+    return batches.build(tasks, "train", np.zeros((), int)).support
+
+
 def _signatures(
     signature: Signature,
     params: PyTree,
@@ -130,8 +137,7 @@ def _signatures(
     label: str | None,
 ) -> np.ndarray:
     """This host's signatures, `[local devices, rows, size]`, laid out as `kmeans` wants."""
-    support = batches.build(tasks, "train", np.zeros((), int)).support
-    shape = jax.eval_shape(signature, params, jax.random.key(0), support)
+    shape = jax.eval_shape(signature, params, jax.random.key(0), _first_support(tasks))
     if shape.ndim != 1:
         raise UserError(f"A signature must be a vector, but this one has shape {shape.shape}.")
     slots = parallel.local_slots(count)

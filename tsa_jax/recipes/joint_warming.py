@@ -76,7 +76,7 @@ class JointWarming:
             images,
             steps=end - first,
             meta_batch=self._groups,
-            schedule=lambda step: cycle(first + step),
+            schedule=optimizers.Continued(cycle, first),
             first_task=first * self._groups,
             seed=self._seed,
             **options,

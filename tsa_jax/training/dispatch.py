@@ -154,9 +154,16 @@ class Stepper:
         if stop:
             raise interrupts.Interrupted
 
-    def trial(self) -> tuple[TrainState, TrainState]:
-        """The state, and a copy of it after one step on the first tasks, at the full rate."""
+    def trial(
+        self, change: Callable[[PyTree], PyTree] = lambda params: params
+    ) -> tuple[TrainState, TrainState]:
+        """A copy of the state, before and after one step on the first tasks at the full rate.
+
+        Args:
+            change: What to do to the copy's parameters first.
+        """
         before = parallel.first(self.state)
+        before = before._replace(params=change(before.params))
         orders = _Orders(0, 0, 0, 1, 0, 0, np.ones(self._length, np.float32)).packed()
         parts = self._parts(np.zeros(self._length, int))
         after = self._run(parallel.place(before), orders, *self._constants, parts)[0]

@@ -1,12 +1,13 @@
 """The one evaluator. It calls `adapt` and `predict`, so a learner never sees query targets."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from tsa_jax.clustering import consistency
 from tsa_jax.errors import UserError
 from tsa_jax.losses import mean_over, outputs_on
 from tsa_jax.training.sweep import collector
@@ -60,38 +61,68 @@ def evaluate(
     learner: Learner,
     params: PyTree,
     tasks: TaskSource,
-    metric: LossFn,
+    metric: LossFn | Mapping[str, LossFn],
     *,
     split: str = "test",
     episodes: int = 600,
     seed: int = 0,
     task_chunk: int | None = None,
     label: str | None = None,
-) -> Evaluation:
+) -> Any:
     """Scores `metric(outputs, targets)` on the first `episodes` tasks of each domain.
 
     The work is shared among all devices, and every host gets the whole result.
 
     Args:
+        metric: Returns a scalar, or a dict of scalars. It may also be a dict of such functions.
         seed: Seeds the keys that the learner is given. The episodes come from `tasks`.
         task_chunk: How many tasks a device works on at once.
         label: The title of a progress bar.
+
+    Returns:
+        An `Evaluation`. For a dict of metrics, a dict of them, from one pass over the episodes.
     """
     if not 1 <= episodes <= 10**6:
         raise UserError(f"episodes must be 1 or more, up to a million, not {episodes}.")
+    consistency.check(learner.adapt, params)
     domains = tasks.domains
-    collect = _scorer(learner, metric, task_chunk)
+    hashable = tuple(metric.items()) if isinstance(metric, Mapping) else metric
+    collect = _scorer(learner, hashable, task_chunk)
     scores, clusters = collect(params, tasks, split, episodes * len(domains), seed, label)
-    scores = scores.astype(np.float64)
-    by_domain = {name: estimate(scores[i :: len(domains)]) for i, name in enumerate(domains)}
-    return Evaluation(*estimate(scores, len(domains)), scores, by_domain, clusters)
+    if clusters is not None:
+        _check_clusters(clusters, len(params.centroids))
+
+    def summarize(values: np.ndarray) -> Evaluation:
+        values = values.astype(np.float64).ravel()
+        by_domain = {name: estimate(values[i :: len(domains)]) for i, name in enumerate(domains)}
+        return Evaluation(*estimate(values, len(domains)), values, by_domain, clusters)
+
+    return jax.tree.map(summarize, scores)
+
+
+def _check_clusters(clusters: np.ndarray, count: int) -> None:
+    if (missing := clusters[(clusters < 0) | (clusters >= count)]).size:
+        raise UserError(
+            f"The route chose cluster {missing[0]}, but the clusters go from 0 to {count - 1}."
+        )
 
 
 @functools.lru_cache(maxsize=8)
-def _scorer(learner: Learner, metric: LossFn, task_chunk: int | None) -> Callable[..., PyTree]:
+def _scorer(
+    learner: Learner, metric: LossFn | tuple[tuple[str, LossFn], ...], task_chunk: int | None
+) -> Callable[..., PyTree]:
     def score(params: PyTree, key: jax.Array, task: Task) -> PyTree:
         adapted = learner.adapt(params, key, task.support)
-        value = mean_over(metric, outputs_on(learner, adapted, task.query), task.query)
-        return value, adapted[0] if isinstance(params, Clustered) else None
+        outputs = outputs_on(learner, adapted, task.query)
+        if isinstance(metric, tuple):
+            values = {name: mean_over(fn, outputs, task.query) for name, fn in metric}
+        else:
+            values = mean_over(metric, outputs, task.query)
+        if any(np.size(value) != 1 for value in jax.tree.leaves(values)):
+            raise UserError(
+                "A metric must return a scalar or a dict of scalars, but this one's result has "
+                f"shape {jax.tree.map(np.shape, values)}. Take the mean over the examples."
+            )
+        return values, adapted[0] if isinstance(params, Clustered) else None
 
     return collector(score, task_chunk)

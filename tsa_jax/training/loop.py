@@ -13,8 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax import rehearsal
+from tsa_jax.clustering import consistency
 from tsa_jax.errors import UserError
-from tsa_jax.training import batches, experiment, interrupts, parallel, profiling, progress
+from tsa_jax.training import (
+    batches,
+    experiment,
+    interrupts,
+    optimizers,
+    parallel,
+    profiling,
+    progress,
+)
 from tsa_jax.training.dispatch import Stepper, Taken
 from tsa_jax.training.updates import Update
 from tsa_jax.types import Clustered, Learner, PyTree, TaskSource
@@ -37,6 +46,7 @@ class _Position:
     step: int = 0
     validated: int = -1
     best_step: int = 0
+    first_score: float | None = None
     best_score: float | None = None
     best_parts: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # Score, step.
     seconds: float = 0.0
@@ -64,7 +74,7 @@ def train(
     first_task: int = 0,
     seed: int = 0,
     validate: Callable[[PyTree], float | np.ndarray] | None = None,
-    maximize: bool = False,
+    maximize: bool | None = None,
     validations: int = 10,
     validate_start: bool = True,
     checkpoints: "Checkpoints | None" = None,
@@ -79,13 +89,15 @@ def train(
         tasks: Each host builds only the tasks of its own devices.
         steps: Outer steps.
         meta_batch: Tasks in a step, over all devices. It need not divide among them.
-        schedule: Maps an array of step numbers to factors on the optimizer's updates.
+        schedule: Maps an array of step numbers to factors on the optimizer's updates, which
+            peak at about 1. A schedule of learning rates belongs in the optimizer.
         first_task: The index to start from, so that a later phase can see new tasks.
         seed: Seeds the keys that the learner is given.
         validate: Scores parameters, `validations` times along the way. For clustered ones with
             fixed routes it may give each cluster's part of the score, and each cluster is then
             kept at its own best step.
-        maximize: Whether a higher score is better.
+        maximize: Whether a higher score is better. If it is left out the score must behave as a
+            loss does: one that rises above its first value is an error.
         validate_start: Whether `params` themselves are scored too, and may be returned.
         checkpoints: Where to save, and to resume from.
         log: Is given a step number and mean metrics, or a score under `"val"`.
@@ -95,16 +107,19 @@ def train(
         The parameters that scored best, or the last ones if there is no `validate`.
 
     Raises:
-        UserError: If the loss or the parameters stop being finite, or the checkpoints are
-            another experiment's.
+        UserError: If the loss or the parameters stop being finite, the checkpoints are
+            another experiment's, or `schedule` or `maximize` cannot be what was meant.
     """
     if steps < 0 or meta_batch < 1 or validations < 1:
         raise UserError("steps must be 0 or more, and meta_batch and validations 1 or more.")
     if steps > MOST_STEPS or first_task + steps * meta_batch > 2**32:
         raise UserError(f"The limits are {MOST_STEPS:,} steps and {2**32:,} tasks in all.")
+    consistency.check(update.init, params)
     start, best, at = jax.device_get(jax.jit(update.init)(params)), params, _Position()
     if checkpoints and (found := checkpoints.restore({"state": start, "best": best})):
         start, best, at = found[0]["state"], found[0]["best"], _Position(**found[1])
+    if schedule and steps and not at.step:
+        optimizers.check_factors(schedule, steps, MOST_STEPS)
     saved, clock = at.step, time.monotonic() - at.seconds
 
     validate_every, log_every = max(1, -(-steps // validations)), max(1, steps // _LOG_LINES)
@@ -127,10 +142,10 @@ def train(
         return params
     window = profiling.window(at.step, steps)
     earliest = 0 if validate_start else 1
+    undecided = False  # Whether the run is stopping to ask for `maximize`.
     report = log or (lambda step, values: None)
 
     def traits() -> experiment.Traits:
-        before, after = stepper.trial()
         return {
             "start": experiment.outline(params),
             "seed": int(seed),
@@ -138,8 +153,9 @@ def train(
             "first_task": int(first_task),
             "tasks": experiment.outline(batches.build(tasks, "train", np.arange(4))),
             "schedule": experiment.outline(stepper.scales[: at.step]),
-            experiment.STEP: list(map(experiment.effect, before, after)),
-            **({"maximize": bool(maximize)} if validate else {}),
+            experiment.STEP: experiment.step_effect(stepper),
+            experiment.ROUNDED: experiment.products_are_rounded(),
+            **({"maximize": bool(maximize)} if validate and not undecided else {}),
         }
 
     if checkpoints and at.step > steps:
@@ -147,7 +163,11 @@ def train(
     if checkpoints and checkpoints.check and at.step:
         # Checkpoints without traits still hold their start, unless a validation has replaced it.
         known = at.traits or ({"start": experiment.outline(best)} if not at.best_step else {})
-        if changed := experiment.differences(known, traits()):
+        given = traits()
+        changed = experiment.differences(known, given)
+        if changed and experiment.may_be_rounded(known, given, update, start, tasks):
+            changed = experiment.differences(known, given, experiment.rounding_noise(stepper))
+        if changed:
             remedy = " To go on from them all the same, give Checkpoints check=False."
             raise checkpoints.foreign(f"not the same {changed[0]}", remedy)
 
@@ -159,6 +179,20 @@ def train(
             arrays = {"state": parallel.first(stepper.state), "best": best}
             checkpoints.save(at.step, arrays, dataclasses.asdict(at))
             saved = at.step
+
+    def check_direction(score: float) -> None:
+        nonlocal undecided
+        if at.best_score is None and np.isfinite(score):
+            at.first_score = score
+        if maximize is None and at.first_score is not None and at.first_score < score < math.inf:
+            # This score is the highest so far, so the checkpoint can go on in either direction.
+            undecided = True
+            save()
+            raise UserError(
+                f"The validation score rose from {at.first_score:.4g} to {score:.4g} by step "
+                f"{at.step}, and train was not told whether that is good. Give maximize=True for a "
+                "score such as accuracy, or maximize=False for a loss."
+            )
 
     def consider(score: float, candidate: PyTree) -> None:
         nonlocal best
@@ -187,7 +221,7 @@ def train(
             at.step += 1
             at.window.append(metrics)
             if not math.isfinite(metrics["loss"]):
-                raise _diverged(at.step, saved if checkpoints else 0)
+                raise _diverged(at.step, saved if checkpoints else 0, update)
             if at.step % log_every == 0 or at.step == steps:
                 means = {k: float(np.mean([w[k] for w in at.window])) for k in metrics}
                 report(at.step, means)
@@ -205,6 +239,7 @@ def train(
                 if validate and due and at.validated < at.step:
                     candidate = parallel.first(stepper.state.params)
                     score = np.asarray(validate(candidate), float)
+                    check_direction(float(score.sum()))
                     if score.ndim:
                         consider_parts(score, candidate)
                     else:
@@ -227,9 +262,9 @@ def train(
     return best if validate else parallel.first(stepper.state.params)
 
 
-def _diverged(step: int, saved: int) -> Diverged:
+def _diverged(step: int, saved: int, update: Update) -> Diverged:
     kept = f" The checkpoint of step {saved} is intact." if saved else ""
     return Diverged(
         f"Training diverged at step {step}: the loss or the weights are not finite.{kept} "
-        "Lower inner_lr or outer_lr, or clip the gradients."
+        f"Lower inner_lr or outer_lr, or clip the gradients.{consistency.route_advice(update.init)}"
     )

@@ -10,12 +10,14 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from tsa_jax import target, varying
+from tsa_jax.clustering.consistency import Routed
 from tsa_jax.clustering.routes import SoftRoute
 from tsa_jax.errors import UserError
 from tsa_jax.evolving import advance
 from tsa_jax.learners.tsa import tsa
 from tsa_jax.mapping import map_tasks
 from tsa_jax.padding import fill
+from tsa_jax.training.optimizers import with_schedules_of
 from tsa_jax.types import Clustered, Learner, Metrics, PyTree, Route, Task
 
 # On a CPU, XLA reduces a short first axis ten times slower than it adds the rows, if the result is
@@ -94,9 +96,12 @@ def cluster_update(
     """TSA's step: each task's meta-gradient goes to the initialization it was routed to.
 
     Every cluster has an optimizer state of its own. One with no tasks does not move, through
-    momentum or weight decay either. A soft route shares a task among clusters, and it counts
-    for each by its weight. Under `route_by_evidence` the clusters are one model of the tasks, and
-    all take every step along the gradient of its likelihood.
+    momentum or weight decay either. The optimizer's schedules follow the run's step, whether or
+    not a cluster moves in it.
+
+    A soft route shares a task among clusters, and it counts for each by its weight. Under
+    `route_by_evidence` the clusters are one model of the tasks, and all take every step along the
+    gradient of its likelihood.
 
     Args:
         gather: A cluster moves once it has the gradients of this many tasks. The authors use
@@ -107,7 +112,8 @@ def cluster_update(
     if isinstance(route, SoftRoute) and route.bayesian:
         if shared is not None:
             raise UserError("Clusters that are routed by evidence cannot share parameters.")
-        return _joint_update(tsa(base, route), optimizer, task_chunk)
+        joint = _joint_update(tsa(base, route), optimizer, task_chunk)
+        return joint._replace(init=Routed(joint.init, route))
 
     def init(params: Clustered) -> TrainState:
         def start(one: PyTree) -> _Waiting:
@@ -128,10 +134,11 @@ def cluster_update(
         mean = jax.tree.map(lambda total: total / jnp.maximum(count, 1), grads)
         moved = _apply(optimizer, TrainState(start, waiting.optimizer), mean, scale)
         emptied = jax.tree.map(jnp.zeros_like, (grads, count))
+        idle = with_schedules_of(moved.optimizer, waiting.optimizer)
         return jax.tree.map(
             lambda new, old: jnp.where(count >= max(gather, 1), new, old),
             (moved.params, _Waiting(moved.optimizer, *emptied)),
-            (start, _Waiting(waiting.optimizer, grads, count)),
+            (start, _Waiting(idle, grads, count)),
         )
 
     def step(
@@ -181,7 +188,7 @@ def cluster_update(
         metrics = jax.tree.map(lambda total: total / counts.sum(), metrics)
         return TrainState(params._replace(initializations=moved), waiting), metrics
 
-    return Update(init, step)
+    return Update(Routed(init, route), step)
 
 
 def _shared_gradients(
