@@ -21,3 +21,4 @@ def test_the_page_runs_and_learns():
     # On a steady slope, each of Adam's steps is about its rate.
     np.testing.assert_allclose(page["path"][:, 0], [0, 0.1, 0.2, 0.3], atol=0.005)
     np.testing.assert_allclose(page["slope"], -6, rtol=0.02)
+    np.testing.assert_allclose(page["adapted"], np.arange(8))
