@@ -54,6 +54,27 @@ def test_features_are_the_networks_and_only_what_is_missing_is_embedded(embedded
     assert len(embedded) == 5 * 20 + 20 + 5 * 3
 
 
+DAMAGE = {
+    "zeroed": lambda own, other: own[:-1000] + bytes(1000),
+    "all zeroed": lambda own, other: bytes(len(own)),
+    "one bit": lambda own, other: own[:-100] + bytes([own[-100] ^ 1]) + own[-99:],
+    "another class's file": lambda own, other: other,
+    "zeroed, with no checksum": lambda own, other: own[:-532] + bytes(500),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_computed_again(embedded, tmp_path, damage):
+    first = cached_features(NETWORK, dataset(), "val", 8)
+    path, other, *_ = sorted(tmp_path.rglob("*.npy"))
+    sound = path.read_bytes()
+    path.write_bytes(DAMAGE[damage](sound, other.read_bytes()))
+    embedded.clear()
+    again = cached_features(NETWORK, dataset(), "val", 8)
+    jax.tree.map(np.testing.assert_array_equal, again, first)
+    assert (len(embedded), path.read_bytes()) == (4, sound)
+
+
 def test_a_signal_stops_the_pass_and_what_was_written_stays(embedded, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(interrupts.Interrupted):
         patch.setattr(interrupts, "requested", lambda: True)

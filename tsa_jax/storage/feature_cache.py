@@ -3,6 +3,8 @@
 The folder is named by the weights' checksum and the image size. A file holds a few images of one
 class, and is named by their pixels. So a stopped pass loses one file's work, and runs on other
 mixtures, splits or caps share what they have in common.
+
+A file is a NumPy array followed by a checksum. One that is damaged is computed again.
 """
 
 import hashlib
@@ -65,7 +67,7 @@ def cached_features(
     for piece in pieces:
         rows = _open(piece, record)
         if rows is None:
-            raise UserError(f"{piece.path} was removed while it was in use. Try again.")
+            raise UserError(f"{piece.path} was removed or changed while it was in use. Try again.")
         for name, array in kept.items():
             array[start : start + len(rows)] = rows[name]
         start += len(rows)
@@ -83,12 +85,36 @@ def _pieces(folder: pathlib.Path, dataset: ImageDataset, split: str) -> Iterator
 
 
 def _open(piece: _Piece, record: np.dtype) -> np.ndarray | None:
-    """Maps a file, or returns None if it is missing or cut off."""
+    """Reads a file, or returns None if it is missing or damaged."""
     try:
-        rows = np.load(piece.path, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
+        content = piece.path.read_bytes()
+    except OSError:
         return None
-    return rows if (rows.dtype, rows.shape) == (record, piece.positions.shape) else None
+    # The expected header is compared, not parsed, since a damaged one could claim any size.
+    blank = _as_npy(np.zeros(len(piece.positions), record))
+    start, end = len(blank) - len(piece.positions) * record.itemsize, len(blank)
+    if len(content) < end or content[:start] != blank[:start]:
+        return None
+    rows = np.frombuffer(content[start:end], record)
+    if len(content) == end:  # The first release wrote no checksum.
+        return rows if _could_be_features(rows) else None
+    return rows if content[end:] == _checksum(piece, content[:end]) else None
+
+
+def _as_npy(rows: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), rows)
+    return file.getvalue()
+
+
+def _checksum(piece: _Piece, content: bytes) -> bytes:
+    """It covers the file's name too, so that one class's features cannot pass for another's."""
+    return hashlib.sha256(piece.path.name.encode() + content).digest()
+
+
+def _could_be_features(rows: np.ndarray) -> bool:
+    """Whether every vector is finite and not all zeros, as a block lost in a crash would be."""
+    arrays = (rows[name] for name in rows.dtype.names or ())
+    return all(np.isfinite(x).all() and x.any(axis=-1).all() for x in arrays)
 
 
 def _embed(
@@ -105,10 +131,9 @@ def _embed(
     found = features.describe(network, images, size)
     with progress.bar(f"Embedding {dataset.name} ({split})", total, "image") as bar:
         for piece in to_write:
-            content = io.BytesIO()
-            np.save(content, np.stack(list(itertools.islice(found, len(piece.positions)))))
+            content = _as_npy(np.stack(list(itertools.islice(found, len(piece.positions)))))
             try:
-                write_atomically(piece.path, content.getvalue())
+                write_atomically(piece.path, content + _checksum(piece, content))
             except OSError as error:
                 raise UserError(
                     f"Cannot write features to {piece.path.parent}: {reason(error)}. Free some "
