@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 
-from experiments.benchmarks.fit_calibration import DATA_DIR, DATASETS, NETWORK
+from experiments.benchmarks.fit_calibration import CLASSES, DATA_DIR, DATASETS, NETWORK
 from tsa_jax.learners import frozen_head
-from tsa_jax.learners.leave_one_out import SUSPICIOUS
 from tsa_jax.models.pretrained.loading import load_pretrained
 from tsa_jax.recipes.frozen_scoring import open_tasks
 from tsa_jax.report.markup import Table
@@ -49,16 +48,8 @@ def warnings(far: jax.Array, key: jax.Array, task: Task) -> jax.Array:
         none = frozen_head.outsider(fewer, images)
         return none > (1 - none) * jax.nn.softmax(frozen_head.logits(fewer, images)).max(1)
 
-    def tested(labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-        sure = jax.nn.softmax(frozen_head.fit(Batch(known, labels)).held_out)
-        right = sure.argmax(1) == labels.argmax(1)
-        return right, ~right & (sure.max(1) >= SUSPICIOUS)
-
-    near, (right, named) = rejected(asked), tested(labels)
-    found = tested(labels.at[0].set(labels[1]))[1][0]
-    others = rejected(jax.random.choice(key, far, (20,))).mean()
-    rejections = near.mean(where=~last), near.mean(where=last), others
-    return jnp.stack([*rejections, right.mean(), found, named.mean()])
+    near, others = rejected(asked), rejected(jax.random.choice(key, far, (20,)))
+    return jnp.stack([near.mean(where=~last), near.mean(where=last), others.mean()])
 
 
 def _unit(x: jax.Array) -> jax.Array:
@@ -71,14 +62,14 @@ def _cells(columns: np.ndarray) -> list[str]:
 
 def main(argv: list[str]) -> None:
     network, split = load_pretrained(NETWORK.value), SPLIT.value
-    caps = {"data_dir": DATA_DIR.value, "images_per_class": IMAGES.value, "classes_per_split": 20}
+    caps = {"data_dir": DATA_DIR.value, "images_per_class": IMAGES.value}
+    caps["classes_per_split"] = CLASSES.value
     sources = {name: open_tasks(network, split, dataset=name, **caps)[1] for name in DATASETS.value}
     pools = {name: next(iter(tasks.features(split).values())) for name, tasks in sources.items()}
     answer, warn = collector(answers), collector(warnings)
     first = Table(["Domain", "Task", "Plain prototypes", "Accuracy", "Confidence"], [], 3)
     header = ["Members rejected", "Other classes rejected", "Other domains rejected"]
-    header += ["Leave-one-out", "Wrong labels named", "Right labels named"]
-    second = Table(["Domain", "Shots", *header], [], 6)
+    second = Table(["Domain", "Shots", *header], [], 3)
     for name, tasks in sources.items():
         where = tasks, split, EPISODES.value, 0, None
         for ways, shots in itertools.product(sorted({5, len(tasks.counts(split))}), (1, 5)):
@@ -88,8 +79,7 @@ def main(argv: list[str]) -> None:
             far = np.concatenate([x[::5] for other, x in pools.items() if other != name])
             far, tasks.ways = np.random.default_rng(0).choice(far, 400), 5
             for tasks.shots in (1, 5):
-                cells = _cells(warn(far, *where))[: 3 if tasks.shots == 1 else None]
-                second.rows.append([name, str(tasks.shots), *cells, *[""] * (6 - len(cells))])
+                second.rows.append([name, str(tasks.shots), *_cells(warn(far, *where))])
     print(first.markdown(), second.markdown(), sep="\n\n")
 
 

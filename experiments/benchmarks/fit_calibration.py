@@ -18,14 +18,16 @@ from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression
 
 from tsa_jax.learners import calibration, frozen_head
-from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.models.pretrained.loading import Pretrained, load_pretrained
 from tsa_jax.recipes import frozen_scoring
+from tsa_jax.tasks.feature_episodes import FeatureTasks
 from tsa_jax.types import Padded
 
 SEVEN = "cifar_fs omniglot traffic_signs dtd flowers plankton cub_birds"
 DATASETS = flags.DEFINE_list("dataset", SEVEN.split(), "The domains.")
 DATA_DIR = flags.DEFINE_string("data_dir", "data", "Where they are.")
 NETWORK = flags.DEFINE_string("network", "dinov2_small", "A pretrained network.")
+CLASSES = flags.DEFINE_integer("classes_per_split", 20, "The most that are embedded of a domain.")
 _WAYS, _QUERIES, _PENALTY = 20, 20, 30
 _GRID = np.linspace(*calibration.LOG_SHARPNESS, 26)
 
@@ -46,10 +48,14 @@ def _compare(support: Padded, queries: jax.Array) -> tuple[jax.Array, jax.Array]
     return calibration.cues(head.outline, found), found.cosines
 
 
-def answers(domains: list[list[np.ndarray]]) -> Iterator[Answers]:
-    """Each domain is a list of its classes' summaries. Tasks are padded to compile twice."""
+def answers(domains: list[list[np.ndarray]]) -> Iterator[tuple[int, Answers]]:
+    """Yields each group of answers with its domain's number. Tasks are padded to compile twice.
+
+    Args:
+        domains: For each, a list of its classes' summaries.
+    """
     rng = np.random.default_rng(0)
-    for classes, shots in itertools.product(domains, (1, 2, 5, 10)):
+    for (domain, classes), shots in itertools.product(enumerate(domains), (1, 2, 5, 10)):
         far = np.concatenate([x for other in domains if other is not classes for x in other])
         for ways in sorted({min(ways, len(classes), 100 // shots) for ways in (2, 5, 10, _WAYS)}):
             rows, tasks = 20 if shots * ways <= 20 else 100, []
@@ -69,7 +75,7 @@ def answers(domains: list[list[np.ndarray]]) -> Iterator[Answers]:
                 for i in range(0, len(tasks), 25)
             ]
             cues, cosines = (np.concatenate(np.concatenate(x)) for x in zip(*parts, strict=True))
-            yield Answers(cues, cosines[:, :ways], labels.ravel())
+            yield domain, Answers(cues, cosines[:, :ways], labels.ravel())
 
 
 def fit_sharpness(groups: list[Answers]) -> np.ndarray:
@@ -107,14 +113,24 @@ def fit_outsider(groups: list[Answers]) -> np.ndarray:
     return model.fit(cues, outside).coef_[0]
 
 
+def tasks_of(network: Pretrained, name: str, split: str, **settings: int) -> FeatureTasks:
+    """Episodes of a domain's features, from 20 images a class."""
+    caps = {"images_per_class": 20, "classes_per_split": CLASSES.value}
+    given = {"dataset": name, "data_dir": DATA_DIR.value, **caps, **settings}
+    return frozen_scoring.open_tasks(network, split, **given)[1]
+
+
+def classes_of(network: Pretrained, name: str) -> list[np.ndarray]:
+    """The summaries of each of a domain's validation classes."""
+    tasks = tasks_of(network, name, "val")
+    (summaries,) = tasks.features("val").values()
+    return np.split(summaries, np.cumsum(tasks.counts("val"))[:-1])
+
+
 def main(argv: list[str]) -> None:
-    network, domains = load_pretrained(NETWORK.value), []
-    for name in DATASETS.value:
-        options = {"data_dir": DATA_DIR.value, "images_per_class": 20, "classes_per_split": _WAYS}
-        _, tasks = frozen_scoring.open_tasks(network, "val", dataset=name, **options)
-        (summaries,) = tasks.features("val").values()
-        domains.append(np.split(summaries, np.cumsum(tasks.counts("val"))[:-1]))
-    groups = list(answers(domains))
+    network = load_pretrained(NETWORK.value)
+    domains = [classes_of(network, name) for name in DATASETS.value]
+    groups = [group for _, group in answers(domains)]
     for title, weights in (("SHARPNESS", fit_sharpness), ("OUTSIDER", fit_outsider)):
         print(title, weights(groups).astype(float).round(2).reshape(2, -1).tolist())
 

@@ -40,8 +40,47 @@ def test_cosines_and_their_leave_one_out_are_those_of_a_whitened_space(width):
     np.testing.assert_allclose(compare(head, asked)[0], cosines(rows, LABELS, queries), atol=1e-4)
     assert head.testable.tolist() == [False] + [True] * 11
     for i in range(1, 12):
-        without = cosines(np.delete(rows, i, 0), np.delete(LABELS, i), rows[i])
+        # The centre moves to that of the others, and each class's mean follows it to first order.
+        others, labels = np.delete(joined(known), i, 0), np.delete(LABELS, i)
+        shift = 0.8 * (joined(known).mean(0) - others.mean(0))
+        lengths = np.linalg.norm(joined(known) - 0.8 * joined(known).mean(0), axis=1)
+        pulls = np.array([np.mean(1 / lengths[c == LABELS]) for c in range(3)])
+        moved = np.delete(rows, i, 0) + pulls[labels, None] * shift
+        without = cosines(moved, labels, joined(known)[i] - 0.8 * others.mean(0))
         np.testing.assert_allclose(unit(np.array(head.held_out[i])), unit(without), atol=1e-4)
+
+
+def test_one_example_against_forty_is_estimated_as_fitting_again_would():
+    rng, labels = np.random.default_rng(0), np.eye(2)[[0] + [1] * 40]
+    known = np.float32(rng.normal(size=(2, 96)) + rng.normal(size=(41, 2, 96)))
+    known[0] += rng.normal(size=(2, 96))
+
+    def again(mask, example):
+        head = frozen_head.fit(Padded(known, labels, mask))
+        return frozen_head.logits(head, example[None])[0], head.held_out
+
+    masks = np.arange(41) != np.arange(1, 42)[:, None]  # The last leaves nothing out.
+    logits, held_out = jax.jit(jax.vmap(again))(masks, np.roll(known, -1, 0))
+    truth = np.mean(np.asarray(logits)[:40].argmax(1) == 1)
+    assert 0.6 < truth < 1
+    assert np.mean(np.asarray(held_out)[40, 1:].argmax(1) == 1) == pytest.approx(truth, abs=0.051)
+
+
+@pytest.mark.parametrize("signal", [0, 0.25, 0.4], ids=["no signal", "weak", "strong"])
+def test_mean_confidence_follows_the_accuracy_whatever_the_prior_expects(signal):
+    rng, labels = np.random.default_rng(1), np.arange(50) % 5
+    centres = 1 + signal * rng.normal(size=(200, 5, 2, 32))
+    images = np.float32(centres[:, labels] + rng.normal(size=(200, 50, 2, 32)))
+    probabilities = np.asarray(_second_half_from_the_first(images))
+    accuracy = np.mean(probabilities.argmax(2) == labels[25:])
+    assert probabilities.max(2).mean() == pytest.approx(accuracy, abs=0.05)
+
+
+@jax.jit
+@jax.vmap
+def _second_half_from_the_first(images):
+    head = frozen_head.fit(Batch(images[:25], np.eye(5)[np.arange(25) % 5]))
+    return jax.nn.softmax(frozen_head.logits(head, images[25:]))
 
 
 def test_padding_and_other_features_change_nothing():

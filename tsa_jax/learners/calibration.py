@@ -3,15 +3,16 @@
 No one temperature serves: a lead of 0.1 is decisive among photos of objects, and means little
 among road signs. So the logarithm of the sharpness is linear in a few cues, which come from the
 support and the one image. Where classes have several examples, their leave-one-out test corrects
-it. The same cues give the odds that the image is of none of the classes.
+it, or overrules it: see `temperature`. The same cues give the odds that the image is of none of
+the classes.
 """
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from tsa_jax.learners import temperature
 from tsa_jax.losses import RULED_OUT
 
 CUES = ("one", "1/ways", "noise", "top", "top/ways", "agreement", "spread", "distance", "excess")
@@ -32,9 +33,6 @@ OUTSIDER = {
 }
 # fmt: on
 LOG_SHARPNESS = (0.0, 5.0)  # Its limits, for images unlike any that the weights were fitted on.
-_DOUBT = 0.15  # The standard deviation of the correction, before the test is seen.
-_SLIPS = 0.002  # A wrong label among the examples counts as no less likely than this.
-_CORRECTIONS = np.linspace(-1.5, 1.5, 41, dtype=np.float32)
 _USUAL_VARIANCE = 0.02  # Of the cosines of unrelated classes.
 _NEAREST = 0.02  # Smaller distances, as between copies, count as this.
 
@@ -66,6 +64,11 @@ class Outline(NamedTuple):
     weights: jax.Array
 
 
+def fitted_weights(parts: int) -> jax.Array:
+    """`[2, 2 * len(CUES)]`: `SHARPNESS` and `OUTSIDER` for summaries of this many parts."""
+    return jnp.array([SHARPNESS[parts], OUTSIDER[parts]]).reshape(2, -1)
+
+
 def outline(
     labels: jax.Array,
     held_out: Likeness,
@@ -73,7 +76,7 @@ def outline(
     between: jax.Array,
     spread: jax.Array,
     agreement: jax.Array,
-    parts: int,
+    weights: jax.Array,
 ) -> Outline:
     """`labels` are one-hot, `held_out` is of the examples, and `between` is of the classes."""
     counts = labels.sum(0)
@@ -81,7 +84,6 @@ def outline(
     scatter = jnp.var(between, where=pairs) * pairs.sum()
     own = labels * (counts > 1)
     usual = jnp.sum(own * _log(held_out.distances)) / jnp.maximum(own.sum(), 1)
-    weights = jnp.array([SHARPNESS[parts], OUTSIDER[parts]]).reshape(2, -1)
     return Outline(counts, scatter, spread, agreement, usual, weights)
 
 
@@ -114,14 +116,12 @@ def logits(
 
 
 def corrected(support: Outline, held_out: Likeness, labels: jax.Array) -> tuple[jax.Array, ...]:
-    """The correction's posterior mean, and the examples' logits with it. Empty labels are idle."""
+    """The correction that the examples' own test calls for, and their logits with it.
+
+    Examples whose row of `labels` is all zeros are left out of the test.
+    """
     plain = logits(support, held_out, 0, fewer=1)
-
-    def log_posterior(correction: jax.Array) -> jax.Array:
-        right = jnp.sum(labels * jax.nn.softmax(plain * jnp.exp(correction)), 1)
-        return jnp.sum(jnp.log(right + _SLIPS)) - (correction / _DOUBT) ** 2 / 2
-
-    correction = jax.nn.softmax(jax.lax.map(log_posterior, _CORRECTIONS)) @ _CORRECTIONS
+    correction = temperature.log_scale(plain, labels)
     return correction, plain * jnp.exp(correction)
 
 

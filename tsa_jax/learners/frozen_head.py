@@ -61,8 +61,12 @@ def frozen_head() -> Learner:
 
 
 @jax.default_matmul_precision("highest")
-def fit(support: Batch) -> Head:
-    """The head for these examples, whose inputs are `Summaries`."""
+def fit(support: Batch, weights: Array = None) -> Head:
+    """The head for these examples, whose inputs are `Summaries`.
+
+    Args:
+        weights: The calibration's, in place of `calibration.fitted_weights`.
+    """
     support = classified("The frozen head", support, None)
     parts, labels = _parts(support.inputs), jnp.asarray(support.targets, jnp.float32)
     if support.mask is not None:
@@ -79,7 +83,11 @@ def fit(support: Batch) -> Head:
 
     sizes = labels @ counts
     testable, step = sizes > 1, labels / jnp.maximum(sizes - 1, 1)[:, None]
-    cosines = _held_out(rows, residuals, factor, prototypes, squares, step)
+    # An example that stayed in the centre would be pushed away from the rest of a large class.
+    shifts = _CENTRING * (plain - mean) / jnp.maximum(total - 1, 1)
+    pull = shares.T @ jax.lax.rsqrt(jnp.sum((plain - _CENTRING * mean) ** 2, 1) + 1e-12)
+    apart = _unit(plain - _CENTRING * mean + shifts)
+    cosines = _held_out(apart, residuals, shifts, factor, prototypes, squares, step, pull)
     distances = 1 - plain @ means.T
     held_out = Likeness(cosines, distances * (1 + step))
     prototypes *= jax.lax.rsqrt(squares)[:, None]
@@ -89,7 +97,7 @@ def fit(support: Batch) -> Head:
         between=prototypes @ centroids.T * jax.lax.rsqrt(squares),
         spread=(1 - mean @ mean) * total / (total - 1),
         agreement=real @ jnp.sum(parts[:, 0] * parts[:, -1], 1) / total,
-        parts=parts.shape[1],
+        weights=calibration.fitted_weights(parts.shape[1]) if weights is None else weights,
     )
     correction, tested = calibration.corrected(outline, held_out, labels * testable[:, None])
     return Head(_CENTRING * mean, factor, means, prototypes, outline, correction, tested, testable)
@@ -153,22 +161,26 @@ def _shrunk(x: jax.Array, factor: jax.Array) -> jax.Array:
 def _held_out(
     rows: jax.Array,
     residuals: jax.Array,
+    shifts: jax.Array,
     factor: jax.Array,
     prototypes: jax.Array,
     squares: jax.Array,
     step: jax.Array,
+    pull: jax.Array,
 ) -> jax.Array:
-    """Each example's cosines, with itself out of the means and the scatter. The centre stays.
+    """Each example's cosines, with itself out of the means, the scatter and the centre.
 
-    Without an example x, its class's mean m moves back by `step` times the residual r, and the
-    scatter loses a multiple of r's square, which the Sherman-Morrison formula undoes.
+    Without an example x, its class's mean m moves back by `step` times the residual r. The centre
+    moves too, by its row d of `shifts`, which to first order adds `pull` times d to every mean.
+    The scatter loses a multiple of r's square, which the Sherman-Morrison formula undoes. Below,
+    two letters stand for the product of those vectors in the metric.
     """
-    x, r = _shrunk(rows, factor), _shrunk(residuals, factor)
-    pairs = (x, rows), (x, residuals), (r, residuals)
-    xx, xr, rr = (jnp.sum(a * b, 1, keepdims=True) for a, b in pairs)
-    rm = residuals @ prototypes.T
-    xm, mm = rows @ prototypes.T - step * xr, squares - step * (2 * rm - step * rr)
-    rm -= step * rr
+    x, r, d = (_shrunk(vectors, factor) for vectors in (rows, residuals, shifts))
+    pairs = (x, rows), (x, residuals), (x, shifts), (r, residuals), (r, shifts), (d, shifts)
+    xx, xr, xd, rr, rd, dd = (jnp.sum(a * b, 1, keepdims=True) for a, b in pairs)
+    xm, rm, dm = (vectors @ prototypes.T for vectors in (rows, residuals, shifts))
+    mm = squares + step * (step * rr - 2 * rm) + pull * (pull * dd + 2 * dm - 2 * step * rd)
+    xm, rm = xm - step * xr + pull * xd, rm - step * rr + pull * rd
     gain = 1 / (_RIDGE / (1 + step.sum(1, keepdims=True)) - rr)
     lengths = (xx + gain * xr**2) * (mm + gain * rm**2)
     return (xm + gain * xr * rm) * jax.lax.rsqrt(jnp.maximum(lengths, 1e-12))

@@ -78,7 +78,8 @@ class Classifier:
         # A copy would vouch for its original in the leave-one-out test.
         keys = list(zip((x.label for x in photos.examples), photos.hashes, strict=True))
         first = {key: i for i, key in reversed(list(enumerate(keys)))}
-        kept, number = sorted(first.values()), {name: i for i, name in enumerate(self.classes)}
+        kept = [first[key] for key in sorted(first)]  # By content, so that sums round alike.
+        number = {name: i for i, name in enumerate(self.classes)}
         labels = np.array([number[keys[i][0]] for i in kept])
         summaries = np.stack(list(self._summaries(photos, "Examples")))[kept]
         self._head, held_out = _fit(Batch(summaries, np.eye(len(number), dtype="f4")[labels]))
