@@ -1,9 +1,12 @@
 """`tsa-jax predict`, which hands images and tables to their own modules."""
 
+from collections.abc import Iterable
+
 from absl import flags
 
 from tsa_jax.cli import command, outputs, runtime
 from tsa_jax.cli.commands import predict_images, predict_rows
+from tsa_jax.data.readers import spreadsheets
 from tsa_jax.errors import UserError
 from tsa_jax.models.pretrained.loading import DEFAULT
 from tsa_jax.recipes import predictor
@@ -27,18 +30,29 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
     if not arguments:
         raise UserError("After the flags, name the images, folders or table of rows to predict.")
     if source is None:
-        command.refuse(values, predict_images.WITH_A_MODEL, "needs --workdir or --model")
-        if values.support and values.support.lower().endswith((".csv", ".tsv", ".parquet")):
+        _refuse(values, predict_images.WITH_A_MODEL, "needs --workdir or --model")
+        if values.support and _is_table(values.support):
             raise UserError("A table's rows need a trained model. Give --workdir or --model.")
         runtime.prepare()
         return predict_images.by_pretrained(values.network or DEFAULT, values, arguments, wanted)
-    command.refuse(values, predict_images.WITH_NONE, "is for use without --workdir and --model")
+    _refuse(values, predict_images.WITH_NONE, "is for images, without --workdir and --model")
     runtime.prepare(spread=False, lean=True)
     model = predictor.load(source, bn_mode=values.bn_mode, **command.code(values))
     if isinstance(model, predictor.Predictor):
         return predict_images.by_model(model, values, arguments, wanted)
-    command.refuse(values, ("top", "sheet"), "is for images, and this model takes a table")
+    _refuse(values, predict_images.FOR_IMAGES, "is for images, and this model takes a table")
     return predict_rows.answer(model, values.support, arguments, output)
+
+
+def _refuse(values: flags.FlagValues, names: Iterable[str], why: str) -> None:
+    """Refuses any of these flags that was given, even with its default value."""
+    for name in names:
+        if values[name].present:
+            raise UserError(f"--{name} {why}.")
+
+
+def _is_table(path: str) -> bool:
+    return path.lower().removesuffix(".gz").endswith(spreadsheets.SUFFIXES)
 
 
 PREDICT = command.Command(

@@ -23,6 +23,7 @@ from tsa_jax.settings import Setting
 
 EARLIER = rb"path,label,probability\b"
 WITH_A_MODEL, WITH_NONE = ("bn_mode", "block_size", "method"), ("image_size", "none_of_these")
+FOR_IMAGES = ("top", "sheet", "block_size", "skip_unreadable", "class_depth", "bit_depth")
 _BLOCK_SIZE = Setting("block_size", 0, "The most images in the network at once; 0 suits the model.")
 _TOP = Setting("top", 1, "How many labels to give for each image, the likeliest first.", least=1)
 _IMAGE_SIZE = Setting("image_size", 0, "With no model: photos get this square's area. [224]")
