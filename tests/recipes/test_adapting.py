@@ -6,9 +6,10 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from scipy import special
 
 import tsa_jax
-from tests.frozen_toys import CHECKPOINT, STORED, labelling, write_checkpoint, write_domain
+from tests.frozen_toys import CHECKPOINT, STORED, image, labelling, write_checkpoint, write_domain
 from tsa_jax import UserError
 from tsa_jax.learners.frozen_head import frozen_head
 from tsa_jax.recipes import presets, scoring, standings, trained
@@ -98,10 +99,30 @@ def test_a_stored_export_answers_as_it_did_and_says_when_a_task_is_far(caplog):
     expected = json.loads((STORED / "answers.json").read_text())
     near = model.predict(*labelling("red"))
     assert near.labels == ["c50", "c51", "c52"] and near.cluster == expected["cluster"]
-    np.testing.assert_allclose(near.probabilities, expected["probabilities"], atol=5e-3)
+    # The stored probabilities are from before calibration, which scales all logits by one factor.
+    now, then = (np.log(x) for x in (near.probabilities, expected["probabilities"]))
+    now, then = now - now.mean(1, keepdims=True), then - then.mean(1, keepdims=True)
+    unscaled = special.softmax(now * np.linalg.norm(then) / np.linalg.norm(now), 1)
+    np.testing.assert_allclose(unscaled, expected["probabilities"], atol=5e-3)
     assert "far from" not in caplog.text
     assert model.predict(*labelling("blue")).cluster is None
     assert "far from every cluster" in caplog.text
+
+
+def test_an_adapters_confidence_is_its_accuracy_with_or_without_signal():
+    model = tsa_jax.load(STORED / "export.safetensors", network=CHECKPOINT)
+    rng, gaps = np.random.default_rng(0), {True: [], False: []}
+    for task in range(16):
+        numbers, signal = 50 + 3 * task + np.arange(3), task % 2 == 0
+        images = np.stack([image("red", number, i) for number in numbers for i in range(20)])
+        classes = np.split(images if signal else rng.permutation(images), 3)
+        support = {name: x[:10] for name, x in zip("abc", classes, strict=True)}
+        found = model.predict(support, [x[10:] for x in classes])
+        if found.cluster is not None:  # An adapter answered, and not the frozen network.
+            accuracy = np.mean(found.labels == np.repeat(list("abc"), 10))
+            gaps[signal].append(found.probabilities.max(1).mean() - accuracy)
+    for found in gaps.values():
+        assert len(found) >= 4 and abs(np.mean(found)) < 0.05
 
 
 def test_a_run_stopped_halfway_resumes_to_the_same_adapters(run, domains, tmp_path, monkeypatch):

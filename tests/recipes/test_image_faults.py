@@ -10,6 +10,7 @@ import tsa_jax
 from tests.toys import class_image, write_classes
 from tsa_jax.cli.main import main
 from tsa_jax.data import dataset_from_arrays, seen
+from tsa_jax.data.queries import decode_queries
 from tsa_jax.recipes import blocks, presets, reuse
 from tsa_jax.recipes.trained import open_for_scoring
 
@@ -128,31 +129,32 @@ def test_every_bad_image_is_named_and_a_flag_labels_the_rest(model, tmp_path, ca
     assert rows == [[str(new / f"{i}.tif"), "b"] for i in (2, 3, 5, 6, 7)]
 
 
-def test_blocks_of_the_support_are_averaged(predictor):
-    support = {name: [scan(70 + i, j) for j in range(3)] for i, name in enumerate("ab")}
-    images, rows = (
-        [scan(70, 9, a) + scan(71, 9, 16 - a) for a in (10, 6)],
-        blocks.support_blocks(np.repeat([0, 1], 3), 2),
-    )
-    parts = [{"a": support["a"][a], "b": support["b"][b - 3]} for a, b in rows]
+def test_a_support_too_large_to_hold_is_averaged_in_parts(model, monkeypatch, caplog):
+    monkeypatch.setattr(blocks, "_INPUT_NUMBERS", 0)
+    predictor, support = tsa_jax.load(model), {"a": [scan(70, 0), scan(70, 1)], "b": [scan(71, 0)]}
+    images = [scan(70, 9, a) + scan(71, 9, 16 - a) for a in (10, 6)]
+    parts = [{"a": [a], "b": support["b"]} for a in support["a"]]
     logs = np.mean([np.log(predictor.predict(x, images).probabilities) for x in parts], 0)
     found = predictor.predict(support, images, block_size=2)
     expected = np.exp(logs) / np.exp(logs).sum(1, keepdims=True)
     np.testing.assert_allclose(found.probabilities, expected, rtol=1e-4)
-    assert found.labels == ["a", "b"]
+    assert found.labels == ["a", "b"] and "--block_size=3 uses it whole" in caplog.text
 
 
-def test_transductive_answers_come_back_in_order(model):
+def test_transductive_answers_come_back_in_order_and_do_not_depend_on_it(model):
     support = {name: [scan(70 + i, 0)] for i, name in enumerate("ab")}
     images = np.stack([scan(70 + i // 8, i, 9) + scan(71 - i // 8, i, 7) for i in range(15)])
     predictor = tsa_jax.load(model, bn_mode="transductive")
     found = predictor.predict(support, images, block_size=8)
+    ranks = blocks.content_ranks(decode_queries(list(images), 8, 12, skip=False).pixels)
     expected = np.zeros((15, 2))
-    for rows in blocks.query_blocks(15, 8):  # One image is in both, and is answered once.
+    for rows in blocks.query_blocks(ranks, 8)[::-1]:  # One image is in both; the first counts.
         assert len(set(rows // 8)) == 2
-        expected[rows] = predictor.predict(support, images[rows]).probabilities
+        expected[rows] = predictor.predict(support, images[rows], block_size=8).probabilities
     np.testing.assert_array_equal(found.probabilities, expected)
     assert expected.min() > 0
+    backwards = predictor.predict(support, images[::-1], block_size=8)
+    np.testing.assert_array_equal(backwards.probabilities[::-1], expected)
 
 
 @pytest.mark.parametrize("seed", range(5))

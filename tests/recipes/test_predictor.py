@@ -82,3 +82,28 @@ def test_changed_data_is_refused_for_resuming_and_seen_classes_for_scoring(run, 
             tsa_jax.run(run, **SETTINGS | {"dataset": (str(data),)})
     finally:
         (data / "c0" / "extra.png").unlink()
+
+
+def blends(count):
+    """Images halfway between two classes, on which no answer is near 0% or 100%."""
+    return [class_image(100, 50 + i) // 2 + class_image(101, 50 + i) // 2 for i in range(count)]
+
+
+def test_a_support_in_blocks_gives_the_whole_supports_answer(run, caplog):
+    predictor = tsa_jax.load(run)
+    support = {name: [class_image(NEW[name], i) for i in range(5)] for name in ("=SUM(A1)", "café")}
+    whole, in_blocks = (predictor.predict(support, blends(6), block_size=x) for x in (None, 4))
+    np.testing.assert_allclose(in_blocks.probabilities, whole.probabilities, atol=1e-4)
+    assert in_blocks.cluster == whole.cluster and whole.probabilities.min() > 1e-3
+    assert not caplog.text
+
+
+def test_labels_that_carry_no_signal_give_probabilities_near_chance(run):
+    predictor, rng = tsa_jax.load(run), np.random.default_rng(0)
+    # The images are of two real classes, and each label has some of both.
+    images = np.stack([class_image(100 + i % 2, i) for i in range(40)])
+    confidence = []
+    for _ in range(5):
+        support = dict(zip("abcd", np.split(rng.permutation(images), 4), strict=True))
+        confidence.append(predictor.predict(support, images[:2] ^ 1).probabilities.max(1))
+    assert np.mean(confidence) < 0.25 + 0.05

@@ -69,6 +69,21 @@ def standing_of(adapted: Adapted) -> str:
     return STANDINGS[int(adapted.context.standing)]
 
 
+def without_fallback(params: PyTree) -> PyTree:
+    """The same parameters, clustered or not, with every adapter used for every task."""
+
+    def everywhere(node: PyTree) -> PyTree:
+        if not isinstance(node, Guarded):
+            return node
+        reach, active = (
+            jnp.full_like(node.scope.reach, EVERYWHERE),
+            jnp.ones_like(node.scope.active),
+        )
+        return node._replace(scope=node.scope._replace(reach=reach, active=active))
+
+    return jax.tree.map(everywhere, params, is_leaf=lambda node: isinstance(node, Guarded))
+
+
 def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
     """The support's mean outline. It needs no labels and no training."""
     return mean_of_rows(outline(support.inputs), support.mask)

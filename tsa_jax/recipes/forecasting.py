@@ -40,8 +40,15 @@ def forecast(
     known: tuple[Any, Any],
     inputs: Any,
     level: float,
+    *,
+    keep_order: bool = False,
 ) -> Forecast:
-    """Adapts to the `known` inputs and targets, then answers `inputs`."""
+    """Adapts to the `known` inputs and targets, then answers `inputs`.
+
+    Args:
+        keep_order: Give the learner the known rows in their order. By default they are sorted,
+            since dropout and recurrent encoders would make the answer depend on that order.
+    """
     if problem.classify:
         raise UserError(f"This model classifies ({problem.title}), so it gives no forecasts.")
     if not 0 < level < 1:
@@ -57,6 +64,8 @@ def forecast(
         raise UserError("This method needs at least one known row to adapt to.")
     if not count_rows(inputs := _rows("inputs", inputs, like.inputs)):
         raise UserError("There are no inputs to answer.")
+    if not keep_order:
+        support = _sorted(support)
     found = jax.device_get(answer(learner, level, params, key, support, inputs))
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(found.mean)):
         raise UserError("Adaptation diverged on these rows. Are they on the scale of training's?")
@@ -76,6 +85,12 @@ def answer(
     cluster, state = adapted if isinstance(params, Clustered) else (None, None)
     weights = jnp.exp(state.log_weights) if isinstance(state, Mixed) else None
     return Forecast._make([learner.predict(adapted, inputs), low, high, cluster, weights])
+
+
+def _sorted(support: Batch) -> Batch:
+    arrays = jax.tree.leaves(support)
+    order = sorted(range(count_rows(support)), key=lambda i: [x[i].tobytes() for x in arrays])
+    return jax.tree.map(lambda x: x[order], support)
 
 
 def _rows(name: str, values: Any, like: PyTree) -> PyTree:

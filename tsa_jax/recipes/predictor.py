@@ -1,6 +1,5 @@
 """Labelling one's own images with a trained model."""
 
-import collections
 import functools
 import os
 import pathlib
@@ -12,25 +11,17 @@ import numpy as np
 
 from tsa_jax.data import queries
 from tsa_jax.data.bit_depth import check_bit_depth
-from tsa_jax.data.messages import notice
 from tsa_jax.data.readers.support import Support, decode_support, support_examples
-from tsa_jax.data.spool import Spool
 from tsa_jax.errors import UserError
-from tsa_jax.learners.fallback import FAR, UNCHANGED, standing_of
-from tsa_jax.recipes import blocks, limits
+from tsa_jax.recipes import blocks
 from tsa_jax.recipes.forecasting import Forecast, forecast
-from tsa_jax.recipes.plan import Plan
+from tsa_jax.recipes.labelling import Labeller
 from tsa_jax.recipes.protocols import PROTOCOLS
 from tsa_jax.recipes.trained import Trained, open_trained
 from tsa_jax.tasks.image_kind import Images
-from tsa_jax.types import Batch, Clustered, PyTree
+from tsa_jax.types import PyTree
 
-_BATCH = 32
 _FEATURE_BLOCK = 2048  # An adapter holds no activations but a few copies of the features.
-_FROZEN = {
-    FAR: "These examples are far from every cluster that the model was trained on",
-    UNCHANGED: "On tasks like this one no adapter did better in validation",
-}
 _Path = str | os.PathLike[str]
 
 
@@ -77,8 +68,7 @@ class Predictor:
             trained = trained.changed({"bn_mode": bn_mode or inductive})
         self._trained, self._config, self.params = trained, trained.plan.config, trained.params
         self.bn_mode, self.learner = trained.plan.bn_mode, trained.plan.learner_for(self.params)
-        self._adapt = jax.jit(self.learner.adapt)
-        self._answer = jax.jit(self.learner.predict)
+        self._labellers: dict[int, Labeller] = {}
 
     def predict(
         self,
@@ -92,13 +82,15 @@ class Predictor:
     ) -> Predictions:
         """Adapts to the named classes in `support`, then labels `images`.
 
+        If classes have several examples, the probabilities are calibrated by holding some out.
+
         Args:
             support: A folder with one subfolder of examples for each class, or a dict from class
                 name to examples. Classes may have different numbers of examples.
             images: Image files, folders of them, PIL images or arrays; one, or a list.
             skip_unreadable: Label the rest if some of `images` cannot be read.
             block_size: The most images in the network at once; by default it suits the model.
-                The model adapts to each block of a larger support, and their logits are averaged.
+                A larger support goes through the network a block at a time.
             class_depth: How many levels of the support's folders name a class.
             bit_depth: The bits that 16-bit and 32-bit images use. By default as in training, or
                 else as the support needs.
@@ -114,14 +106,16 @@ class Predictor:
         check_bit_depth(bit_depth)
         size, items = self._config.image_size, queries.list_queries(images)
         usual = blocks.block_size(size, self._config.filters, self._config.frozen_blocks)
-        most = block_size or (_FEATURE_BLOCK if self._trained.plan.network.pretrained else usual)
+        block = block_size or (_FEATURE_BLOCK if self._trained.plan.network.pretrained else usual)
         known = self._read_support(support, class_depth, bit_depth or self._trained_bits())
-        plan = self._trained.changed({"ways": len(known.classes), "min_ways": 0}).plan
+        self._trained.changed({"ways": len(known.classes), "min_ways": 0})  # It may refuse them.
         asked = queries.decode_queries(items, size, known.bit_depth, skip_unreadable)
-        logits, cluster = self._logits(plan, known, asked.pixels, most)
+        if block not in self._labellers:
+            self._labellers[block] = Labeller(self._trained, block, self._read)
+        logits, scale, cluster = self._labellers[block](known, asked.pixels)
         if not np.isfinite(logits).all():
             raise UserError("Adaptation diverged on this support set. Try other examples.")
-        weights = np.exp(logits - logits.max(1, keepdims=True))
+        weights = np.exp(scale * (logits - logits.max(1, keepdims=True)))
         labels = [known.classes[i] for i in logits.argmax(1)]
         probabilities = weights / weights.sum(1, keepdims=True)
         return Predictions(
@@ -137,51 +131,17 @@ class Predictor:
             level: The probability of the intervals, if the method gives them.
         """
         known, key = (known_inputs, known_targets), jax.random.key(self._config.seed)
-        problem = self._trained.plan.problem
-        return forecast(self.learner, self.params, problem, key, known, inputs, level)
-
-    def _logits(
-        self, plan: Plan, known: Support, pixels: Spool, most: int
-    ) -> tuple[np.ndarray, int | None]:
-        """The mean over the support's blocks, and the cluster that most of them chose."""
-        count, parts = len(pixels), blocks.support_blocks(known.labels, most)
-        if len(parts) > 1:
-            notice(
-                f"The {len(known.labels):,} support images are adapted to in {len(parts)} blocks "
-                f"of {parts.shape[1]}, whose answers are averaged. --block_size sets the size."
-            )
-        if self.bn_mode in ("transductive", "own"):
-            groups, width = list(blocks.query_blocks(count, most)), 0
-            if len(groups) > 1:
-                notice(f"The images share statistics within blocks of {len(groups[0]):,}.")
-        else:  # Padded to one size, an image gets the very same answer alone and in any batch.
-            width = min(_BATCH, most)
-            groups = np.split(np.arange(count), range(width, count, width))
-        key, targets = jax.random.key(self._config.seed), np.eye(len(known.classes), dtype="f4")
-        limits.check_prediction(plan, parts.shape[1], len(targets), width or len(groups[0]))
-        total, chosen = np.zeros((count, len(targets)), np.float32), []
-        for rows in parts:
-            batch = Batch(self._read(known.pixels[rows]), targets[known.labels[rows]])
-            adapted = self._adapt(self.params, key, batch)
-            chosen.append(self._cluster(adapted))
-            logits = np.empty_like(total)
-            for group in groups:
-                inputs = _padded(self._read(pixels[group]), max(0, width - len(group)))
-                logits[group] = np.asarray(self._answer(adapted, inputs))[: len(group)]
-            total += logits
-        return total / len(parts), collections.Counter(chosen).most_common(1)[0][0]
+        plan = self._trained.plan
+        # The user's own method may read the known rows as a sequence.
+        own = "method" in plan.code
+        return forecast(
+            self.learner, self.params, plan.problem, key, known, inputs, level, keep_order=own
+        )
 
     @functools.cached_property
     def _read(self) -> Callable[[np.ndarray], PyTree]:
         assert issubclass(self._trained.kind, Images)
         return self._trained.kind.reader(self._config, self._trained.notes)
-
-    def _cluster(self, adapted: PyTree) -> int | None:
-        cluster, state = adapted if isinstance(self.params, Clustered) else (None, adapted)
-        if self._trained.plan.network.pretrained and (why := _FROZEN.get(standing_of(state))):
-            notice(f"{why}, so the frozen network answers.")
-            return None
-        return None if cluster is None else int(cluster)
 
     def _trained_bits(self) -> int | None:
         """The scale of the wide integers that the model was trained on, if they had one."""
@@ -195,8 +155,13 @@ class Predictor:
         return decode_support(queries.named_examples(support), self._config.image_size, bits)
 
 
-def _padded(inputs: PyTree, spare: int) -> PyTree:
-    return jax.tree.map(lambda x: np.pad(x, [(0, spare), *[(0, 0)] * (x.ndim - 1)]), inputs)
+def _has_bn_mode(trained: Trained) -> bool:
+    """Whether a batch-norm mode can make a difference. In the user's own code, it may."""
+    plan = trained.plan
+    if "method" in plan.code:
+        return True
+    normalizes = plan.images or "network" in plan.code or plan.config.head == "prototype"
+    return normalizes and "bn_mode" in plan.arguments
 
 
 def load(
@@ -219,6 +184,11 @@ def load(
     """
     code = {"network": network, "method": method, "dataset": dataset}
     trained = open_trained(path, code)
+    if bn_mode and not _has_bn_mode(trained):
+        raise UserError(
+            "--bn_mode is for a model with batch norm or a prototype head, and changes nothing in "
+            "this one. Leave it out."
+        )
     if own := PROTOCOLS.get(trained.kind.name):
         return own.predictor(trained.changed({"bn_mode": bn_mode}) if bn_mode else trained)
     return Predictor(trained, bn_mode)

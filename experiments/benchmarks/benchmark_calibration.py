@@ -1,0 +1,138 @@
+"""How near mean confidence is to accuracy, with sound labels and with shuffled ones.
+
+    python -m experiments.benchmarks.benchmark_calibration --data_dir=DIR --output=FILE.json
+    python -m experiments.benchmarks.benchmark_calibration --model=RUN --output=FILE.json
+
+The first measures the frozen head. For each domain, its calibration is fitted again on the
+validation classes of the other domains. The second measures a trained model as `predict`
+calibrates it. A share of the labels is shuffled among the examples and among the queries alike.
+"""
+
+import json
+import pathlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags
+from scipy import special
+
+from experiments.benchmarks import fit_calibration
+from experiments.benchmarks.fit_calibration import DATA_DIR, DATASETS, NETWORK
+from tsa_jax.learners import calibration, fallback, frozen_head
+from tsa_jax.learners.leave_one_out import SUSPICIOUS
+from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.recipes import cross_validation, trained
+from tsa_jax.training.evaluation import estimate
+from tsa_jax.types import Batch, PyTree, Task, TaskSource
+
+MODEL = flags.DEFINE_string("model", None, "A trained run, in place of the frozen network.")
+SPLIT = flags.DEFINE_string("split", "test", "Which classes.")
+EPISODES = flags.DEFINE_integer("episodes", 300, "For each domain and share of shuffled labels.")
+SHOTS = flags.DEFINE_integer("shots", 5, "Examples of each of the 5 classes.")
+OUTPUT = flags.DEFINE_string("output", None, "A file for the record; by default it is printed.")
+_SHUFFLED = {"sound": 0.0, "half": 0.5, "all": 1.0}
+
+Figures = dict[str, float]
+Method = Callable[[Batch, PyTree], tuple[np.ndarray, Figures]]
+"""`(support, query inputs) -> probabilities`, and any figures of its own."""
+
+
+def shuffled(rng: np.random.Generator, targets: np.ndarray, share: float) -> np.ndarray:
+    """The targets, with this share of the rows dealt out again among themselves."""
+    rows = rng.permutation(len(targets))[: int(share * len(targets) + rng.random())]
+    mixed = targets.copy()
+    mixed[rows] = targets[rng.permutation(rows)]
+    return mixed
+
+
+def measure(method: Method, tasks: TaskSource, indices: np.ndarray) -> dict[str, Any]:
+    """Every figure with its interval, for each share of shuffled labels."""
+    rng = np.random.default_rng(0)
+    rows: dict[str, list[Figures]] = {name: [] for name in _SHUFFLED}
+    for index in indices:
+        task: Task = jax.tree.map(lambda x: x[0], tasks.sample(SPLIT.value, np.array([index])))
+        for name, share in _SHUFFLED.items():
+            support = Batch(task.support.inputs, shuffled(rng, task.support.targets, share))
+            probabilities, more = method(support, task.query.inputs)
+            answers, confidence = probabilities.argmax(1), probabilities.max(1).mean()
+            accuracy = np.mean(answers == shuffled(rng, task.query.targets, share).argmax(1))
+            true = np.mean(answers == task.query.targets.argmax(1))
+            figures = {"accuracy": accuracy, "confidence": confidence, "gap": confidence - accuracy}
+            rows[name].append(figures | {"true_accuracy": true} | more)
+    return {
+        name: {key: estimate([row[key] for row in found])._asdict() for key in found[0]}
+        for name, found in rows.items()
+    }
+
+
+@jax.jit
+def _head(weights: jax.Array, support: Batch, inputs: PyTree) -> tuple[jax.Array, jax.Array]:
+    head = frozen_head.fit(support, weights)
+    return jax.nn.softmax(frozen_head.logits(head, inputs)), jax.nn.softmax(head.held_out)
+
+
+def _frozen(weights: np.ndarray, support: Batch, inputs: PyTree) -> tuple[np.ndarray, Figures]:
+    """Also the leave-one-out test, and whether it names an example that is given another label."""
+    probabilities, held_out = jax.device_get(_head(weights, support, inputs))
+    wrong = support.targets.copy()
+    wrong[0] = np.roll(wrong[0], 1)
+    misled = np.asarray(_head(weights, support._replace(targets=wrong), inputs)[1][0])
+    right = held_out.argmax(1) == support.targets.argmax(1)
+    return probabilities, {
+        "leave_one_out": right.mean(),
+        "named": np.mean(~right & (held_out.max(1) >= SUSPICIOUS)),
+        "wrong_named": float(misled.argmax() != wrong[0].argmax() and misled.max() >= SUSPICIOUS),
+    }
+
+
+def frozen_domains() -> dict[str, Any]:
+    network, record = load_pretrained(NETWORK.value), {}
+    domains = [fit_calibration.classes_of(network, name) for name in DATASETS.value]
+    groups = list(fit_calibration.answers(domains))
+    weights = np.array(calibration.fitted_weights(domains[0][0].shape[1]))
+    for i, name in enumerate(DATASETS.value):
+        weights[0] = fit_calibration.fit_sharpness([x for domain, x in groups if domain != i])
+        tasks = fit_calibration.tasks_of(network, name, SPLIT.value, shots=SHOTS.value)
+        record[name] = measure(partial(_frozen, weights.copy()), tasks, np.arange(EPISODES.value))
+    return record
+
+
+def trained_domains(path: str) -> dict[str, Any]:
+    changes = {"shots": SHOTS.value, "data_dir": DATA_DIR.value}
+    model, _, tasks = trained.open_for_scoring(path, changes, SPLIT.value)
+    learner, params = model.plan.learner_for(model.params), fallback.without_fallback(model.params)
+
+    @jax.jit
+    def logits(params: PyTree, support: Batch, inputs: PyTree) -> jax.Array:
+        return learner.predict(learner.adapt(params, jax.random.key(0), support), inputs)
+
+    def method(support: Batch, inputs: PyTree) -> tuple[np.ndarray, Figures]:
+        def test(known: np.ndarray, asked: np.ndarray) -> np.ndarray:
+            fewer, held_out = (jax.tree.map(lambda x, r=r: x[r], support) for r in (known, asked))
+            return np.asarray(logits(params, fewer, held_out.inputs))
+
+        raw = np.asarray(logits(params, support, inputs))
+        scale = cross_validation.logit_scale(test, support.targets.argmax(1))
+        before = special.softmax(raw, 1).max(1).mean()
+        return special.softmax(scale * raw, 1), {"uncalibrated": before}
+
+    indices = np.arange(EPISODES.value * len(tasks.domains)).reshape(EPISODES.value, -1)
+    return {name: measure(method, tasks, indices[:, i]) for i, name in enumerate(tasks.domains)}
+
+
+def main(argv: list[str]) -> None:
+    domains = trained_domains(MODEL.value) if MODEL.value else frozen_domains()
+    about = {"metric": "accuracy", "split": SPLIT.value, "episodes": EPISODES.value}
+    text = json.dumps(about | {"shots": SHOTS.value} | domains, indent=1) + "\n"
+    if OUTPUT.value:
+        pathlib.Path(OUTPUT.value).write_text(text)
+    else:
+        sys.stdout.write(text)
+
+
+if __name__ == "__main__":
+    app.run(main)

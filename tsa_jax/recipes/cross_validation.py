@@ -1,0 +1,48 @@
+"""Calibrating a trained model on one support set, by adapting to it with some examples held out."""
+
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from tsa_jax.learners import temperature
+
+_FOLDS = 5
+_ENOUGH = 100  # So many held-out examples give the accuracy to a standard error of 5 points.
+
+
+def folds(labels: np.ndarray) -> np.ndarray:
+    """The rows to hold out in each turn, `[turns, rows]`. Every class always keeps an example.
+
+    The turns are of one size, so that they share a compiled program, and a few examples may be in
+    none. So is an example that is alone in its class.
+    """
+    _, first, inverse, counts = np.unique(
+        labels, return_index=True, return_inverse=True, return_counts=True
+    )
+    by_class = np.argsort(first[inverse], kind="stable")  # The classes' numbers play no part.
+    rows = by_class[counts[inverse[by_class]] > 1]
+    if not len(rows):
+        return np.empty((0, 0), int)
+    turns = min(_FOLDS, len(rows))
+    size = len(rows) // turns
+    return rows[: size * turns].reshape(size, turns).T[: -(-_ENOUGH // size)]
+
+
+def logit_scale(
+    answer: Callable[[np.ndarray, np.ndarray], np.ndarray], labels: np.ndarray
+) -> float:
+    """What the model's logits should be multiplied by; 1 if no example can be held out.
+
+    Args:
+        answer: `(known rows, asked rows) -> logits` of the asked, after adapting to the known.
+        labels: Each row's class.
+    """
+    if not len(turns := folds(labels)):
+        return 1.0
+    everything = np.arange(len(labels))
+    logits = np.concatenate([answer(np.delete(everything, rows), rows) for rows in turns])
+    targets = np.eye(logits.shape[1], dtype=np.float32)[labels[turns.ravel()]]
+    # An example on which adaptation diverged gets even odds.
+    logits = np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0)
+    return float(np.exp(jax.jit(temperature.log_scale)(logits, targets)))
