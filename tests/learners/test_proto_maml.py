@@ -47,6 +47,26 @@ def test_queries_affect_each_other_in_transductive_mode_only(mode):
     assert same == (mode != "transductive")
 
 
+@pytest.mark.parametrize("counts", [(15, 15, 15, 15, 15), (45, 20, 6, 3, 1)])
+def test_transduction_is_no_worse_than_induction_for_any_numbers_of_queries(counts):
+    rng, known, asked = np.random.default_rng(1), np.arange(25) % 5, np.repeat(range(5), counts)
+    centres = 0.5 * rng.normal(size=(300, 5, 16))
+    examples, queries = (
+        np.float32(centres[:, x] + rng.normal(size=(300, len(x), 16))) for x in (known, asked)
+    )
+
+    def accuracy(mode):
+        learner = proto_maml(IDENTITY, inner_steps=0, bn_mode=mode)
+
+        def answer(examples, queries):
+            support = tsa_jax.Batch(examples, np.eye(5, dtype=np.float32)[known])
+            return learner.predict(learner.adapt(learner.init(KEY, support), KEY, support), queries)
+
+        return np.mean(jax.jit(jax.vmap(answer))(examples, queries).argmax(2) == asked)
+
+    assert accuracy("transductive") > accuracy("support")
+
+
 def test_stored_statistics_get_no_gradient():
     learner = proto_maml(ConvNet(filters=2, depth=1), inner_steps=1, stored=True, bn_mode="stored")
     batch = tsa_jax.Batch(RNG.random((5, 4, 4, 3), np.float32), LABELS)

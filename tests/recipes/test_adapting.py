@@ -111,18 +111,19 @@ def test_a_stored_export_answers_as_it_did_and_says_when_a_task_is_far(caplog):
 
 def test_an_adapters_confidence_is_its_accuracy_with_or_without_signal():
     model = tsa_jax.load(STORED / "export.safetensors", network=CHECKPOINT)
-    rng, gaps = np.random.default_rng(0), {True: [], False: []}
-    for task in range(16):
-        numbers, signal = 50 + 3 * task + np.arange(3), task % 2 == 0
-        images = np.stack([image("red", number, i) for number in numbers for i in range(20)])
-        classes = np.split(images if signal else rng.permutation(images), 3)
+    images = np.stack([image("red", number, i) for number in (50, 51, 52) for i in range(13)])
+
+    def answers(images):
+        classes = np.split(images, 3)
         support = {name: x[:10] for name, x in zip("abc", classes, strict=True)}
         found = model.predict(support, [x[10:] for x in classes])
-        if found.cluster is not None:  # An adapter answered, and not the frozen network.
-            accuracy = np.mean(found.labels == np.repeat(list("abc"), 10))
-            gaps[signal].append(found.probabilities.max(1).mean() - accuracy)
-    for found in gaps.values():
-        assert len(found) >= 4 and abs(np.mean(found)) < 0.05
+        assert found.cluster is not None  # An adapter answered, and not the frozen network.
+        return found
+
+    sound, rng = answers(images), np.random.default_rng(0)
+    assert sound.labels == list("aaabbbccc") and sound.probabilities.max(1).mean() > 0.95
+    guesses = [answers(rng.permutation(images)).probabilities.max(1) for _ in range(6)]
+    assert np.mean(guesses) < 1 / 3 + 0.05
 
 
 def test_a_run_stopped_halfway_resumes_to_the_same_adapters(run, domains, tmp_path, monkeypatch):

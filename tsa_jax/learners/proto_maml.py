@@ -24,6 +24,11 @@ from tsa_jax.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTre
 INNER_LOSSES = ("plain", "held_out", "shifted")
 _SHARPNESS = 10.0  # What cosines are multiplied by at the start of training.
 _REFINEMENTS = 5
+# For refining prototypes on the queries. Chosen on CIFAR-FS's validation classes.
+_QUERY_WEIGHT = 1 / 3  # What a query counts for in a prototype, beside an example.
+_MOST_WEIGHT = 5  # All the queries together count for no more than this many examples a class.
+_SHARE_WEIGHT = 0.5  # Of a class's log share of the queries, in its logit.
+_PRIOR_QUERIES = 2  # Added to each class's count, in estimating those shares.
 
 
 class _Context(NamedTuple):
@@ -53,7 +58,8 @@ def proto_maml(
     """A classifier. `model` returns features; other options are `maml`'s.
 
     Features are centred on the mean of the examples that `bn_mode` names. In `transductive`
-    mode those are the support and the queries, and the queries also refine the prototypes.
+    mode they are centred on the stored centre or the support. The queries then refine the
+    prototypes by soft k-means, which also estimates each class's share of them.
 
     Args:
         stored: Keep batch-norm statistics and a feature centre among the parameters (`"stats"`
@@ -172,6 +178,8 @@ def proto_maml(
         features = embed(adapted, inputs, bn_mode, None, mask)
         if mirror_average:
             features = (features + embed(adapted, _mirrored(inputs), bn_mode, None, mask)) / 2
+        if bn_mode == "transductive":
+            return _refined_logits(*adapted, features, "stored" if stored else "support", mask)
         return _logits(*adapted, features, bn_mode, mask)
 
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
@@ -190,6 +198,40 @@ def _logits(
 ) -> jax.Array:
     if mode == "support_plus_one":
         return jax.vmap(lambda row: _logits(params, context, row[None], "pooled")[0])(features)
+    queries, sums = _centred(params, context, features, mode, mask)
+    logits = _scores(params, context, queries, sums)
+    # Only training comes here in this mode, and its tasks have as many queries of each class.
+    for _ in range(_REFINEMENTS if mode == "transductive" else 0):
+        refined = sums + blank(jax.nn.softmax(logits), mask).T @ queries
+        logits = _scores(params, context, queries, refined)
+    return logits
+
+
+def _refined_logits(
+    params: PyTree, context: _Context, features: jax.Array, mode: str, mask: Array
+) -> jax.Array:
+    """Soft k-means on queries whose classes may be far from equally common.
+
+    A common class would pull the queries' mean towards itself, so `mode` names another centre.
+    It would also capture the prototypes of rare classes, unless its share counts in its favour.
+    """
+    queries, sums = _centred(params, context, features, mode, mask)
+    logits = _scores(params, context, queries, sums)
+    ways = jnp.sum(blank(context.support.targets, context.support.mask).any(0))
+    count = len(queries) if mask is None else jnp.maximum(jnp.sum(mask), 1)
+    weight = jnp.minimum(_QUERY_WEIGHT, _MOST_WEIGHT * ways / count)
+    for _ in range(_REFINEMENTS):
+        members = blank(jax.nn.softmax(logits), mask)
+        shares = (members.sum(0) + _PRIOR_QUERIES) / (count + _PRIOR_QUERIES * ways)
+        logits = _scores(params, context, queries, sums + weight * members.T @ queries)
+        logits += _SHARE_WEIGHT * jnp.log(shares)
+    return logits
+
+
+def _centred(
+    params: PyTree, context: _Context, features: jax.Array, mode: str, mask: Array
+) -> tuple[jax.Array, jax.Array]:
+    """The queries, centred and of unit length, and the sum of each class's examples likewise."""
     support = context.support
     known = Padded(support.inputs, None, support.mask)
     if mode == "stored":
@@ -197,18 +239,13 @@ def _logits(
     else:
         pool = known if mode == "support" else join(known, Padded(features, None, mask))
         centre = mean_of_rows(pool.inputs, pool.mask)
-    queries = _unit(features - centre)
     sums = blank(support.targets, support.mask).T @ _unit(known.inputs - centre)
+    return _unit(features - centre), sums
 
-    def scores(sums: jax.Array) -> jax.Array:
-        sharpness, prototypes = jnp.exp(params["log_sharpness"]), _unit(sums) + context.correction
-        return rule_out(sharpness * queries @ prototypes.T, support.classes)
 
-    logits = scores(sums)
-    for _ in range(_REFINEMENTS if mode == "transductive" else 0):
-        # A step of soft k-means.
-        logits = scores(sums + blank(jax.nn.softmax(logits), mask).T @ queries)
-    return logits
+def _scores(params: PyTree, context: _Context, queries: jax.Array, sums: jax.Array) -> jax.Array:
+    sharpness, prototypes = jnp.exp(params["log_sharpness"]), _unit(sums) + context.correction
+    return rule_out(sharpness * queries @ prototypes.T, context.support.classes)
 
 
 def _held_out_logits(params: PyTree, context: _Context, mode: str) -> jax.Array:
