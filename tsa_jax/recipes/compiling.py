@@ -1,11 +1,10 @@
 """Compiling the programs of a run for a slice, with nothing trained."""
 
-import contextlib
 import hashlib
 import logging
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +13,7 @@ from tsa_jax import formulations, rehearsal, target
 from tsa_jax.recipes.run import run
 from tsa_jax.storage import workdir as files
 from tsa_jax.storage.results import Record
-from tsa_jax.training import costs, feed
+from tsa_jax.training import costs, feed, progress
 from tsa_jax.training.slices import Slice
 from tsa_jax.version import VERSION
 
@@ -63,7 +62,7 @@ def compile_run(where: Slice, settings: Mapping[str, Any]) -> Record:
 def rehearse(where: Slice, settings: Mapping[str, Any]) -> tuple[Record, list[rehearsal.Program]]:
     """A run's whole settings, and its programs. What the phases write is thrown away."""
     results: Record = {}
-    with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, _hushed():
+    with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, progress.hidden():
         programs = rehearsal.record(
             lambda: results.update(run(folder, **settings)),
             where.mesh,
@@ -71,18 +70,6 @@ def rehearse(where: Slice, settings: Mapping[str, Any]) -> tuple[Record, list[re
             feed.resident_splits,
         )
     return results["config"], programs
-
-
-@contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """The phases would report findings that are made up."""
-    phases = logging.getLogger(__package__)
-    level = phases.level
-    phases.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        phases.setLevel(level)
 
 
 def _by_name(programs: list[rehearsal.Program]) -> dict[tuple[str, str], list[rehearsal.Program]]:
