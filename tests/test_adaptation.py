@@ -12,8 +12,8 @@ from tests.learners.helpers import (
     flat,
     random_like,
 )
-from tsa_jax.adaptation import adapt
-from tsa_jax.errors import UserError
+from tsa_jax.core.adaptation import adapt
+from tsa_jax.core.errors import UserError
 
 
 def bowl(theta, centre):

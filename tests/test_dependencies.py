@@ -6,7 +6,7 @@ import numpy as np
 import threadpoolctl
 from PIL import Image
 
-from tsa_jax.data.images import decode_image
+from tsa_jax.data.images.image_files import decode_image
 
 
 def test_avif_is_read():

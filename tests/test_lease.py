@@ -10,7 +10,8 @@ import time
 
 import pytest
 
-from tsa_jax import UserError, files, lease
+from tsa_jax import UserError
+from tsa_jax.io import files, lease
 
 KILLED = pathlib.Path(__file__).parent / "stored" / "lease_v1"
 

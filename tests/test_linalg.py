@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from tsa_jax import linalg
+from tsa_jax.core import linalg
 
 RNG = np.random.default_rng(0)
 ROOTS = np.float32(RNG.normal(size=(3, 9, 6)))

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file
 import tsa_jax
 from tests.toys import class_image, write_classes
 from tsa_jax.cli.main import main
+from tsa_jax.io import checkpoints, model_file, results, workdir
+from tsa_jax.kinds.images.image_kind import Images
 from tsa_jax.report import write_report
 from tsa_jax.report.summary import summarize
-from tsa_jax.storage import checkpoints, model_file, results, workdir
-from tsa_jax.tasks.image_kind import Images
 
 SAMPLES = pathlib.Path(__file__).parent / "stored" / "v1"
 

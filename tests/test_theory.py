@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
-from tsa_jax import losses
-from tsa_jax.adaptation import adapt
-from tsa_jax.errors import UserError
+from tsa_jax.core import losses
+from tsa_jax.core.adaptation import adapt
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Batch, Clustered, Task
 from tsa_jax.learners.maml import maml
 from tsa_jax.theory import Bounds, distance_to_optimum, mean_squared_distance
-from tsa_jax.types import Batch, Clustered, Task
 
 # Convex losses of a prediction z = w·x with ‖x‖ = 1 and y = ±1: (loss, G, L).
 CONVEX = {

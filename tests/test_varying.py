@@ -11,8 +11,8 @@ import pytest
 import tsa_jax
 from tests.toys import Planes, assert_trees_close, linear_maml, two_devices
 from tsa_jax import learners, signatures
+from tsa_jax.core.distributions import Predictive
 from tsa_jax.models import MLP, ConvNet
-from tsa_jax.predictive import Predictive
 
 every_way = pytest.mark.parametrize("way", ["pmap", "checked", "unchecked"])
 MSE = tsa_jax.mean_squared_error

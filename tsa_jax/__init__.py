@@ -7,24 +7,24 @@ import importlib
 from typing import Any
 
 from tsa_jax import data, learners, models, signatures
-from tsa_jax.adaptation import adapt
 from tsa_jax.clustering.k_means import kmeans
-from tsa_jax.errors import UserError
-from tsa_jax.formulations import formulation
-from tsa_jax.losses import accuracy, cross_entropy, mean_over, mean_squared_error
-from tsa_jax.recipes.classifier import Classifier
-from tsa_jax.recipes.cluster_pass import cluster_tasks, control
-from tsa_jax.recipes.grafting import graft
-from tsa_jax.recipes.predictor import load
-from tsa_jax.recipes.run import run
-from tsa_jax.recipes.scoring import score
-from tsa_jax.recipes.trained import save
-from tsa_jax.recipes.warming import warm_clusters, warm_start
-from tsa_jax.storage.checkpoints import Checkpoints
+from tsa_jax.core.adaptation import adapt
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.formulations import formulation
+from tsa_jax.core.losses import accuracy, cross_entropy, mean_over, mean_squared_error
+from tsa_jax.core.types import Adapted, Batch, Clustered, Learner, Padded, Task, TaskSource
+from tsa_jax.io.checkpoints import Checkpoints
+from tsa_jax.models.grafting import graft
+from tsa_jax.pipeline.predictor import load
+from tsa_jax.pipeline.pretrained.classifier import Classifier
+from tsa_jax.pipeline.run import run
+from tsa_jax.pipeline.scoring import score
+from tsa_jax.pipeline.trained import save
+from tsa_jax.training.cluster_pass import cluster_tasks, control
 from tsa_jax.training.evaluation import estimate, evaluate
 from tsa_jax.training.loop import initialize, train
+from tsa_jax.training.supervised import warm_clusters, warm_start
 from tsa_jax.training.updates import cluster_update, meta_update
-from tsa_jax.types import Adapted, Batch, Clustered, Learner, Padded, Task, TaskSource
 from tsa_jax.version import VERSION as __version__
 
 __all__ = [

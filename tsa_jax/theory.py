@@ -13,11 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.errors import UserError
-from tsa_jax.losses import mean_over, outputs_on
-from tsa_jax.mapping import map_tasks
-from tsa_jax.padding import count_rows, join
-from tsa_jax.types import Array, Clustered, Learner, LossFn, PyTree, Route, Task
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import mean_over, outputs_on
+from tsa_jax.core.mapping import map_tasks
+from tsa_jax.core.padding import count_rows, join
+from tsa_jax.core.types import Array, Clustered, Learner, LossFn, PyTree, Route, Task
 
 __all__ = ["Bounds", "distance_to_optimum", "mean_squared_distance"]
 

@@ -22,12 +22,13 @@ from scipy import special
 
 from experiments.benchmarks import fit_calibration
 from experiments.benchmarks.fit_calibration import DATA_DIR, DATASETS, NETWORK
+from tsa_jax.core.types import Batch, PyTree, Task, TaskSource
+from tsa_jax.kinds.images import cross_validation
 from tsa_jax.learners import calibration, fallback, frozen_head
 from tsa_jax.learners.leave_one_out import SUSPICIOUS
 from tsa_jax.models.pretrained.loading import load_pretrained
-from tsa_jax.recipes import cross_validation, trained
+from tsa_jax.pipeline import trained
 from tsa_jax.training.evaluation import estimate
-from tsa_jax.types import Batch, PyTree, Task, TaskSource
 
 MODEL = flags.DEFINE_string("model", None, "A trained run, in place of the frozen network.")
 SPLIT = flags.DEFINE_string("split", "test", "Which classes.")

@@ -13,13 +13,13 @@ import numpy as np
 from absl import app, flags
 
 from experiments.benchmarks.fit_calibration import CLASSES, DATA_DIR, DATASETS, NETWORK
+from tsa_jax.core.types import Batch, PyTree, Task
 from tsa_jax.learners import frozen_head
 from tsa_jax.models.pretrained.loading import load_pretrained
-from tsa_jax.recipes.frozen_scoring import open_tasks
+from tsa_jax.pipeline.pretrained.frozen_scoring import open_tasks
 from tsa_jax.report.markup import Table
 from tsa_jax.training.evaluation import estimate
-from tsa_jax.training.sweep import collector
-from tsa_jax.types import Batch, PyTree, Task
+from tsa_jax.training.task_mapper import map_over_tasks
 
 SPLIT = flags.DEFINE_string("split", "test", "Which classes.")
 EPISODES = flags.DEFINE_integer("episodes", 600, "For each row.")
@@ -66,7 +66,7 @@ def main(argv: list[str]) -> None:
     caps["classes_per_split"] = CLASSES.value
     sources = {name: open_tasks(network, split, dataset=name, **caps)[1] for name in DATASETS.value}
     pools = {name: next(iter(tasks.features(split).values())) for name, tasks in sources.items()}
-    answer, warn = collector(answers), collector(warnings)
+    answer, warn = map_over_tasks(answers), map_over_tasks(warnings)
     first = Table(["Domain", "Task", "Plain prototypes", "Accuracy", "Confidence"], [], 3)
     header = ["Members rejected", "Other classes rejected", "Other domains rejected"]
     second = Table(["Domain", "Shots", *header], [], 3)

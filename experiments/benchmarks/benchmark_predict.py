@@ -19,8 +19,8 @@ from absl import app, flags
 import tsa_jax
 from experiments.benchmarks import processes
 from tsa_jax.cli import runtime
-from tsa_jax.recipes import presets, trained
-from tsa_jax.storage import model_file
+from tsa_jax.io import model_file
+from tsa_jax.pipeline import presets, trained
 
 _SIZE = flags.DEFINE_integer("image_size", 224, "The side of the images, for memory.")
 _SUPPORT = flags.DEFINE_integer("support", 100, "The smaller number of support images.")

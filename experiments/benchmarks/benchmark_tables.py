@@ -19,8 +19,8 @@ import pandas as pd
 from absl import app, flags
 
 import tsa_jax
-from tsa_jax.data.table import read_table
-from tsa_jax.recipes.table_prediction import to_csv
+from tsa_jax.data.tables.table import read_table
+from tsa_jax.kinds.tables.table_prediction import to_csv
 
 _ROWS = flags.DEFINE_integer("rows", 100_000, "Rows in the smaller table.", lower_bound=2000)
 _ROWS_A_TASK = 100

@@ -17,11 +17,11 @@ from absl import app, flags
 from scipy import optimize, special
 from sklearn.linear_model import LogisticRegression
 
+from tsa_jax.core.types import Padded
+from tsa_jax.data.images.feature_episodes import FeatureTasks
 from tsa_jax.learners import calibration, frozen_head
 from tsa_jax.models.pretrained.loading import Pretrained, load_pretrained
-from tsa_jax.recipes import frozen_scoring
-from tsa_jax.tasks.feature_episodes import FeatureTasks
-from tsa_jax.types import Padded
+from tsa_jax.pipeline.pretrained import frozen_scoring
 
 SEVEN = "cifar_fs omniglot traffic_signs dtd flowers plankton cub_birds"
 DATASETS = flags.DEFINE_list("dataset", SEVEN.split(), "The domains.")

@@ -17,15 +17,15 @@ import numpy as np
 import optax
 
 import tsa_jax
+from tsa_jax.core.types import Array, PyTree, Task
 from tsa_jax.data import ImageDataset, load_dataset
-from tsa_jax.data.capping import capped
+from tsa_jax.data.images.capping import capped
+from tsa_jax.data.images.feature_episodes import FeatureTasks, Rows
 from tsa_jax.models.adapter import Adapter, whitening
 from tsa_jax.models.pretrained.backbone import Backbone
 from tsa_jax.models.pretrained.embedding import Embedder
 from tsa_jax.models.pretrained.loading import load_pretrained
-from tsa_jax.tasks.feature_episodes import FeatureTasks, Rows
 from tsa_jax.training.evaluation import estimate
-from tsa_jax.types import Array, PyTree, Task
 
 _BLOCKS, _IMAGES, _CLASSES, _RANK, _EPISODES = 2, 20, 32, 16, 600
 _WIDTHS = {"norm1": 1, "qkv": 3, "out": 1, "norm2": 1, "fc1": 4, "fc2": 1}

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from tsa_jax.storage.results import read_results
+from tsa_jax.io.results import read_results
 
 _PATIENCE = 600  # Seconds.
 _SLOW_DATA = """

@@ -13,7 +13,7 @@ import optax
 
 import tsa_jax
 from tsa_jax import Adapted, Batch, Learner, Task
-from tsa_jax.types import Metrics, PyTree
+from tsa_jax.core.types import Metrics, PyTree
 
 MOVES, ROLLOUTS, SPEED, NOISE, INNER_LR = 10, 20, 0.1, 0.5, 0.1
 POLICY = tsa_jax.models.as_model(tsa_jax.models.MLP((32,), 2))

@@ -12,13 +12,13 @@ import pytest
 from jax.experimental import topologies
 
 import tsa_jax
-from experiments.benchmarks import compile_recipes
+from experiments import compile_recipes
 from tests import frozen_toys
-from tsa_jax import rehearsal, target
 from tsa_jax.cli.main import main
-from tsa_jax.recipes import compiling
+from tsa_jax.core import parallel, rehearsal, target
+from tsa_jax.pipeline import compiling
 from tsa_jax.report.program_table import amount
-from tsa_jax.training import parallel, slices
+from tsa_jax.training import slices
 
 TASKS = {"image_size": 8, "ways": 2, "shots": 1, "queries": 1, "inner_steps": 1, "episodes": 2}
 TASKS |= {"steps": 2, "cluster_steps": 2, "cluster_tasks": 30, "val_episodes": 2}

@@ -6,9 +6,9 @@ from absl import flags
 from tsa_jax import UserError
 from tsa_jax.cli import flags as settings
 from tsa_jax.cli.main import main
-from tsa_jax.recipes import presets
-from tsa_jax.recipes.config import Config, fields, groups
-from tsa_jax.storage.flag_file import flag_file
+from tsa_jax.core.config import Config, fields, groups
+from tsa_jax.io.flag_file import flag_file
+from tsa_jax.pipeline import presets
 
 
 def parse(*arguments):

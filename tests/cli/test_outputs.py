@@ -7,7 +7,7 @@ import pytest
 
 from tests.toys import write_classes
 from tsa_jax.cli.main import main
-from tsa_jax.files import write_atomically
+from tsa_jax.io.files import write_atomically
 
 STORED = pathlib.Path(__file__).parents[1] / "stored" / "v1"
 COMMANDS = {

@@ -8,7 +8,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 from tsa_jax.clustering.k_means import kmeans, nearest
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
 
 KEY = jax.random.key(0)
 N, D, K = 101, 6, 4  # Most tests share these shapes, and so one compilation.

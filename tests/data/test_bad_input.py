@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from tests.data.helpers import PIXELS, layout, python2, tarred, write, zipped
-from tsa_jax.data import load_dataset, pictures
+from tsa_jax.core.errors import UserError
+from tsa_jax.data import load_dataset
+from tsa_jax.data.images import pictures
 from tsa_jax.data.readers import archives
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.io.files import cache_root
 
 GOOD = layout("{split}/{name}/{file}")
 PNG = GOOD["val/cat/cat_0.png"]

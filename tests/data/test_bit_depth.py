@@ -11,10 +11,10 @@ import tifffile
 from PIL import Image
 
 from tests.data.helpers import PIXELS, ROWS, contents, encode, write
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import dataset_from_arrays, load_dataset
-from tsa_jax.data.images import decode_image
+from tsa_jax.data.images.image_files import decode_image
 from tsa_jax.data.readers.support import decode_support, support_examples
-from tsa_jax.errors import UserError
 
 COLOUR = PIXELS["ant"][0]
 

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from tests.data.helpers import PIXELS, ROWS, assert_standard, encode, layout, python2, write
-from tsa_jax.data import cache, load_dataset
+from tsa_jax.core.errors import UserError
+from tsa_jax.data import load_dataset
+from tsa_jax.data.images import cache
 from tsa_jax.data.readers import layouts
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.io.files import cache_root
 
 
 @pytest.fixture

@@ -10,11 +10,11 @@ import pytest
 
 from tests.data import helpers
 from tests.data.helpers import PIXELS, assert_standard, contents, layout, tarred, write, zipped
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import load_dataset
-from tsa_jax.data.benchmarks import BENCHMARKS, Download
-from tsa_jax.data.catalog import locate, natural_size
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.data.images.benchmarks import BENCHMARKS, Download
+from tsa_jax.data.images.catalog import locate, natural_size
+from tsa_jax.io.files import cache_root
 
 ARCHIVE = tarred(helpers.cifar100(PIXELS), "gz")
 

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from tests.data.helpers import PIXELS, encode, layout, write, zipped
-from tsa_jax.data.images import decode_image, list_images, to_pixels
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.images.image_files import decode_image, list_images, to_pixels
 from tsa_jax.data.readers.support import decode_support, support_examples
-from tsa_jax.errors import UserError
 
 RED, GREY, WHITE = (255, 0, 0), (128, 128, 128), (255, 255, 255)
 

@@ -22,9 +22,9 @@ from tests.data.helpers import (
     write,
     zipped,
 )
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import dataset_from_arrays, load_dataset
-from tsa_jax.data.benchmarks import CIFAR_FS_HELD_OUT
-from tsa_jax.errors import UserError
+from tsa_jax.data.images.benchmarks import CIFAR_FS_HELD_OUT
 
 NAMES = list(PIXELS)
 FOLDERS = layout("{split}/{name}/{file}")

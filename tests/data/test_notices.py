@@ -7,10 +7,10 @@ import pytest
 from PIL import Image
 
 from tests.data.helpers import PIXELS, ROWS, SPLITS, assert_standard, encode, layout, write, zipped
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import ImageTasks, dataset_from_arrays, load_dataset
-from tsa_jax.data.images import decode_image, list_images, open_image
+from tsa_jax.data.images.image_files import decode_image, list_images, open_image
 from tsa_jax.data.readers.support import support_examples
-from tsa_jax.errors import UserError
 
 PHOTO = Image.fromarray(PIXELS["ant"][0][::-1])
 CLEAN = layout("{split}/{name}/{file}")

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tests.data.helpers import PIXELS, python2, write
+from tsa_jax.core.errors import UserError
 from tsa_jax.data.readers import pickles, trees
-from tsa_jax.errors import UserError
 
 IMAGES = PIXELS["cat"]
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from tests.data.helpers import ROWS, SPLITS, assert_standard
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import dataset_from_arrays
-from tsa_jax.data.splits import complete
-from tsa_jax.errors import UserError
+from tsa_jax.data.images.splits import complete
 
 
 def sizes(split_of):

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tsa_jax.data.encoding import Encoding
-from tsa_jax.data.table import read_table
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.tables.encoding import Encoding
+from tsa_jax.data.tables.table import read_table
 
 EPOCH = datetime.datetime(1970, 1, 1)
 

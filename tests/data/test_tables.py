@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tsa_jax.data.encoding import Encoding
-from tsa_jax.data.table import read_table
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.tables.encoding import Encoding
+from tsa_jax.data.tables.table import read_table
 
 CLEAN = """shop,day,price,weather,sales
 007,2024-01-13,1234.5,sun,10.5

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.data.helpers import PIXELS, ROWS, SPLITS, assert_standard, contents, layout, write
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import load_dataset
-from tsa_jax.data.readers.text import csv_text, read_text
-from tsa_jax.errors import UserError
+from tsa_jax.io.text import csv_text, read_text
 
 TABLE = "path,label,split\n" + "".join(f"images/{f},{n},{s}\n" for s, n, f, _ in ROWS)
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]

@@ -11,8 +11,8 @@ import tensorflow_datasets as tfds
 from tensorboardX.record_writer import masked_crc32c
 
 from tests.data.helpers import PIXELS, ROWS, contents, encode
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import load_dataset
-from tsa_jax.errors import UserError
 
 pytest.importorskip("array_record")
 

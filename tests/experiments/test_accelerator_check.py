@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from experiments.benchmarks import accelerator_check as checker
+from experiments import accelerator_check as checker
 from experiments.benchmarks.checked import stage
 
 STAGES = """

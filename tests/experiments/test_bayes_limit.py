@@ -1,8 +1,8 @@
 import numpy as np
 from scipy.special import softmax
 
-from experiments.paper import bayes_limit
-from tsa_jax.tasks.curves import SUITES, RegressionTasks
+from experiments import bayes_limit
+from tsa_jax.data.curves import SUITES, RegressionTasks
 
 
 def test_the_posterior_matches_plain_sampling_from_the_prior():

@@ -5,10 +5,10 @@ import re
 import pytest
 import scipy.stats
 
-from experiments.paper import doc_tables
-from experiments.paper.keep_results import keep
-from tsa_jax.errors import UserError
-from tsa_jax.storage.results import read_results, write_record
+from experiments import doc_tables
+from experiments.keep_results import keep
+from tsa_jax.core.errors import UserError
+from tsa_jax.io.results import read_results, write_record
 
 RESULTS = doc_tables.ROOT / "results"
 STORED = doc_tables.ROOT / "tests" / "stored" / "v1" / "run"

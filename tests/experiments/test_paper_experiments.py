@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from absl import flags
 
-from experiments.paper import (
+from experiments import (
     accuracy_table,
     cluster_count,
     grouped_table,
@@ -14,18 +14,18 @@ from experiments.paper import (
     published,
     study,
 )
-from experiments.paper.study import Setting, Study
+from experiments.study import Setting, Study
 from tests.report.helpers import results, tsa_results
 from tsa_jax.cli import flags as cli_flags
-from tsa_jax.data.messages import notice
-from tsa_jax.errors import UserError
-from tsa_jax.recipes import presets
-from tsa_jax.recipes.config import fields
-from tsa_jax.storage.results import write_record
-from tsa_jax.tasks import image_kind
+from tsa_jax.core.config import fields
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import notice
+from tsa_jax.io.results import write_record
+from tsa_jax.kinds.images import image_kind
+from tsa_jax.pipeline import presets
 
 ONE_SHOT = Setting(5, 1)
-FLAG_FILES = sorted((pathlib.Path(study.__file__).parents[1] / "flags").glob("*way*shot.flags"))
+FLAG_FILES = sorted((pathlib.Path(study.__file__).parent / "flags").glob("*way*shot.flags"))
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from experiments.paper import traffic_signs
+from experiments import traffic_signs
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import load_dataset
-from tsa_jax.errors import UserError
 
 ROOT = "GTSRB/Final_Training/Images"
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from tsa_jax.core.types import Batch, Padded, Task
 from tsa_jax.models import as_model
-from tsa_jax.types import Batch, Padded, Task
 
 
 def key(seed=0):

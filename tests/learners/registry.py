@@ -6,6 +6,9 @@ import flax.linen as nn
 import jax
 
 from tsa_jax.clustering.routes import route_by_evidence
+from tsa_jax.core.losses import cross_entropy
+from tsa_jax.core.padding import cleared, mean_of_rows, side_by_side
+from tsa_jax.core.types import Clustered
 from tsa_jax.learners.alpaca import alpaca
 from tsa_jax.learners.cavia import cavia
 from tsa_jax.learners.hsml import hsml
@@ -21,11 +24,8 @@ from tsa_jax.learners.r2d2 import r2d2
 from tsa_jax.learners.reptile import reptile
 from tsa_jax.learners.tsa import tsa
 from tsa_jax.learners.xb_maml import xb_maml
-from tsa_jax.losses import cross_entropy
 from tsa_jax.models import MLP, BatchNorm, ConvNet
 from tsa_jax.models.modulated import ImageEncoder, ModulatedConvNet
-from tsa_jax.padding import cleared, mean_of_rows, side_by_side
-from tsa_jax.types import Clustered
 
 WAYS = 3
 WIDTH = 16

@@ -7,8 +7,8 @@ from scipy import stats
 import tsa_jax
 from tests.toys import assert_trees_close
 from tsa_jax import Batch, Padded, Task, learners
+from tsa_jax.core.distributions import Predictive
 from tsa_jax.models import MLP, as_model
-from tsa_jax.predictive import Predictive
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 NOISE = np.array([0.3, 0.7])

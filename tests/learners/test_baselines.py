@@ -6,10 +6,10 @@ import optax
 import pytest
 
 from tests.learners.helpers import in_batches, key, mean_score, meta_train, pick
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import mean_squared_error
 from tsa_jax.data import RegressionTasks, dataset_from_arrays
-from tsa_jax.errors import UserError
-from tsa_jax.losses import mean_squared_error
-from tsa_jax.recipes import presets
+from tsa_jax.pipeline import presets
 from tsa_jax.training import optimizers
 
 OTHERS = ["reptile", "matching_net", "protonet", "meta_lstm", "hsml", "mmaml", "imaml"]

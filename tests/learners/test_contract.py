@@ -27,11 +27,11 @@ from tests.learners.registry import (
     WITHOUT_INNER_LOOP,
 )
 from tests.toys import two_devices
-from tsa_jax.errors import UserError
-from tsa_jax.evolving import advance
-from tsa_jax.losses import RULED_OUT, accuracy, outputs_on
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import MASKED_LOGIT, accuracy, outputs_on
+from tsa_jax.core.post_update import advance
+from tsa_jax.core.types import Batch, Task
 from tsa_jax.training.updates import meta_update
-from tsa_jax.types import Batch, Task
 
 TASK = pick(blobs(1, seed=0), 0)
 every_learner = pytest.mark.parametrize("name", LEARNERS)
@@ -202,7 +202,7 @@ def test_padding_pytrees_and_integer_labels_change_nothing(name):
     fewer = awkward((True, False, True))
     *training, outputs = run(start(name), fewer)
     assert np.abs(flat([training, outputs[:, ::2]])).max() < 1e4
-    assert (outputs[:, 1] == np.float32(RULED_OUT)).all()
+    assert (outputs[:, 1] == np.float32(MASKED_LOGIT)).all()
 
 
 @pytest.mark.parametrize(

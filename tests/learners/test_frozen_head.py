@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
+from tsa_jax.core.types import Batch, Padded
 from tsa_jax.learners import calibration, frozen_head
-from tsa_jax.types import Batch, Padded
 
 fit, compare = jax.jit(frozen_head.fit), jax.jit(frozen_head.compare)
 LABELS = np.repeat([0, 1, 2], [1, 4, 7])

@@ -16,9 +16,9 @@ from tests.learners.helpers import (
     random_params,
 )
 from tests.learners.registry import VECTORS
+from tsa_jax.core.losses import cross_entropy
 from tsa_jax.learners.hsml import hsml
 from tsa_jax.learners.maml import maml
-from tsa_jax.losses import cross_entropy
 from tsa_jax.models.hierarchy import SoftHierarchy
 
 TASK = pick(blobs(1, seed=0), 0)

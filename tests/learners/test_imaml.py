@@ -15,9 +15,9 @@ from tests.learners.helpers import (
     random_like,
     scalar_model,
 )
+from tsa_jax.core.types import Batch, Task
 from tsa_jax.learners.imaml import conjugate_gradient, imaml
 from tsa_jax.models import as_model
-from tsa_jax.types import Batch, Task
 
 
 @pytest.mark.parametrize(

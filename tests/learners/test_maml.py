@@ -19,12 +19,12 @@ from tests.learners.helpers import (
     scalar_model,
 )
 from tests.learners.registry import VECTORS
-from tsa_jax import adaptation
+from tsa_jax.core import adaptation
+from tsa_jax.core.losses import cross_entropy
+from tsa_jax.core.types import Batch, Task
 from tsa_jax.learners.maml import anil, fomaml, maml, meta_sgd
-from tsa_jax.losses import cross_entropy
 from tsa_jax.models import MLP, ConvNet, as_model
 from tsa_jax.models.model import chain
-from tsa_jax.types import Batch, Task
 
 TASK = pick(blobs(1, seed=0), 0)
 

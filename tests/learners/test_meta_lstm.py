@@ -14,7 +14,7 @@ from tests.learners.helpers import (
     random_params,
     scalar_model,
 )
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
 from tsa_jax.learners.meta_lstm import meta_lstm, preprocess
 
 TASK = quadratic_task(a=2, s=1, q=0.5)

@@ -14,12 +14,12 @@ from tests.learners.helpers import (
     predictions,
     random_like,
 )
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Batch
 from tsa_jax.learners.matching_net import matching_net
 from tsa_jax.learners.protonet import protonet
 from tsa_jax.models import as_model
 from tsa_jax.models.recurrent import FullContext
-from tsa_jax.types import Batch
 
 IDENTITY = as_model(lambda params, x: x, {})
 SUPPORT, QUERY = pick(blobs(1, seed=0), 0)

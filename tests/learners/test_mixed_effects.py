@@ -9,11 +9,11 @@ from scipy.special import log_softmax, logsumexp
 from scipy.stats import multivariate_normal
 
 from tsa_jax import learners
+from tsa_jax.core.types import Batch, Padded, Task
 from tsa_jax.learners import mixed_effects
 from tsa_jax.learners.mixed_effects import _gaussian, _laplace
 from tsa_jax.learners.registry import METHODS
 from tsa_jax.models.networks import MLP
-from tsa_jax.types import Batch, Padded, Task
 
 KEY = jax.random.key(0)
 

@@ -16,13 +16,13 @@ from tests.learners.helpers import (
     random_like,
     random_params,
 )
+from tsa_jax.core.losses import cross_entropy
+from tsa_jax.core.types import Batch
 from tsa_jax.learners.maml import maml
 from tsa_jax.learners.mmaml import mmaml
-from tsa_jax.losses import cross_entropy
 from tsa_jax.models import MLP
 from tsa_jax.models.cpu.strided import Conv, max_pool
 from tsa_jax.models.modulated import ImageEncoder, ModulatedMLP, SequenceEncoder
-from tsa_jax.types import Batch
 
 TASK = pick(blobs(1, seed=0), 0)
 

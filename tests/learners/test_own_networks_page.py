@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 import tsa_jax
-from tsa_jax.models.frozen import by_name
+from tsa_jax.models.partition import by_name
 
 PAGE = pathlib.Path(__file__).parents[2] / "docs" / "own-networks.md"
 

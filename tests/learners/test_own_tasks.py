@@ -24,12 +24,12 @@ from tests.learners.helpers import (
 )
 from tests.learners.registry import LEARNERS, VECTORS, VectorEncoder, VectorNet
 from tsa_jax import Batch, Task, UserError, cross_entropy, learners, signatures, theory
+from tsa_jax.core.losses import MASKED_LOGIT, outputs_on
+from tsa_jax.core.padding import side_by_side
 from tsa_jax.learners.reptile import minibatch
-from tsa_jax.losses import RULED_OUT, outputs_on
 from tsa_jax.models import MLP, as_model
-from tsa_jax.models.frozen import matching
 from tsa_jax.models.modulated import ImageEncoder, ModulatedMLP, SequenceEncoder
-from tsa_jax.padding import side_by_side
+from tsa_jax.models.partition import matching
 
 TASK = pick(blobs(1, seed=0), 0)
 PADDED = Task(*map(padded, TASK))
@@ -43,7 +43,7 @@ def test_integer_labels_need_no_count_of_classes(name):
     params, inputs = random_params(learner, LABELLED), TASK.query.inputs
     logits = predictions(learner, params, LABELLED, inputs)
     assert_close(logits[:, :3], predictions(learner, params, TASK.support, inputs), 1e-4)
-    assert (logits[:, 3:] == np.float32(RULED_OUT)).all()
+    assert (logits[:, 3:] == np.float32(MASKED_LOGIT)).all()
     told = LEARNERS[name](VECTORS, ways=3)
     shape = jax.eval_shape(lambda p: told.predict(told.adapt(p, key(), LABELLED), inputs), params)
     assert shape.shape == (9, 3)

@@ -6,12 +6,12 @@ import jax
 import numpy as np
 import pytest
 
-from tsa_jax import target
+from tsa_jax.core import target
+from tsa_jax.core.types import Batch, Task
 from tsa_jax.learners import frozen_head
 from tsa_jax.learners.alpaca import alpaca
 from tsa_jax.learners.mixed_effects import mixed_effects
 from tsa_jax.models import MLP
-from tsa_jax.types import Batch, Task
 
 KEY = jax.random.key(0)
 ROWS, CLASSES = np.ones((6, 4), np.float32), np.eye(2, dtype=np.float32)[np.arange(6) % 2]

@@ -16,11 +16,11 @@ from tests.learners.helpers import (
     scalar_model,
 )
 from tests.learners.registry import VECTORS
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import cross_entropy
+from tsa_jax.core.types import Batch
 from tsa_jax.learners.reptile import minibatch, reptile
-from tsa_jax.losses import cross_entropy
 from tsa_jax.models import as_model
-from tsa_jax.types import Batch
 
 
 def test_one_sgd_step_gives_the_scaled_gradient_of_the_pooled_loss():

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from scipy import special
 
+from tsa_jax.kinds.images import cross_validation
 from tsa_jax.learners import temperature
-from tsa_jax.recipes import cross_validation
 
 log_scale = jax.jit(temperature.log_scale)
 

@@ -5,8 +5,7 @@ import pytest
 
 import tsa_jax
 from tests.toys import Planes, assert_trees_close, linear_maml
-from tsa_jax import learners
-from tsa_jax.clustering import signatures
+from tsa_jax import learners, signatures
 from tsa_jax.models import ConvNet, as_model
 
 KEY, BASE = jax.random.key(0), linear_maml(steps=20, rate=0.2)

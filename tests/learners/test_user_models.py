@@ -16,9 +16,9 @@ from tests.learners.helpers import (
     pick,
     random_like,
 )
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import accuracy, cross_entropy
 from tsa_jax.learners.maml import maml
-from tsa_jax.losses import accuracy, cross_entropy
 from tsa_jax.models import as_model
 
 TASK = pick(blobs(1, seed=0), 0)

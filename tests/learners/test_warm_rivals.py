@@ -9,7 +9,9 @@ import pytest
 from tests.learners.helpers import assert_close, flat, key, random_like
 from tsa_jax import Batch, Task, UserError
 from tsa_jax.data import dataset_from_arrays
-from tsa_jax.recipes import grafting, presets, warming
+from tsa_jax.models import grafting
+from tsa_jax.pipeline import presets
+from tsa_jax.training import supervised
 
 DATA = dataset_from_arrays(np.zeros((180, 4, 4, 3), np.uint8), np.arange(180) % 30)
 SMALL = {"dataset": [DATA], "filters": 2, "depth": 2, "ways": 2, "shots": 2, "inner_steps": 1}
@@ -25,7 +27,7 @@ def plan_for(method, **given):
 @functools.cache
 def first_step(method):
     plan = plan_for(method, head="prototype", inner_lr=0.1, inner_loss="held_out")
-    warm = jax.tree.map(np.abs, random_like(warming.shapes(plan.network, plan.problem.support)))
+    warm = jax.tree.map(np.abs, random_like(supervised.shapes(plan.network, plan.problem.support)))
 
     def run(rng):
         params = grafting.graft(plan.base.init(rng, TASK.support), warm)

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from tsa_jax.learners.fallback import Scope
+from tsa_jax.core.types import Padded
+from tsa_jax.learners.fallback import OodGate
 from tsa_jax.models.adapter import Adapter, whitening
-from tsa_jax.types import Padded
 
 
 def unit(x):
@@ -48,5 +48,5 @@ def test_distance_is_the_mean_product_of_different_classes_whatever_the_padding(
     expected = np.mean([a * b for a, b in itertools.combinations(means, 2)])
     x[~real] = np.nan
     support = Padded({"after_01": x}, np.eye(4)[labels], real)
-    found = jax.jit(Scope.distance)(Scope(mean, variance, 1, 1), support)
+    found = jax.jit(OodGate.distance)(OodGate(mean, variance, 1, 1), support)
     np.testing.assert_allclose(found, expected, rtol=1e-5)

@@ -11,12 +11,13 @@ import pytest
 from jax import lax
 
 import tsa_jax
-from tsa_jax import formulations, learners, target
-from tsa_jax.adaptation import adapt
+from tsa_jax import learners
 from tsa_jax.cli.main import main
-from tsa_jax.mapping import map_tasks
+from tsa_jax.core import formulations, target
+from tsa_jax.core.adaptation import adapt
+from tsa_jax.core.config import Config
+from tsa_jax.core.mapping import map_tasks
 from tsa_jax.models import ConvNet, ResNet12, accelerated, as_model
-from tsa_jax.recipes.config import Config
 
 NET = as_model(ConvNet(None, 4, 2, "map", scale=True))
 
@@ -178,7 +179,7 @@ def test_a_run_and_a_command_take_the_choice(tmp_path, capsys):
     (tmp_path / "net.py").write_text(
         "import tsa_jax\n"
         "def make(outputs):\n"
-        "    raise tsa_jax.UserError('Built as ' + tsa_jax.formulations.current())\n"
+        "    raise tsa_jax.UserError('Built as ' + tsa_jax.core.formulations.current())\n"
     )
     network, workdir = f"{tmp_path / 'net.py'}:make", tmp_path / "run"
     with pytest.raises(tsa_jax.UserError, match="Built as products"):

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
-from tsa_jax.adaptation import adapt
-from tsa_jax.errors import UserError
+from tsa_jax.core.adaptation import adapt
+from tsa_jax.core.errors import UserError
 from tsa_jax.models import BatchNorm, ConvBlock, as_model
 from tsa_jax.models.cpu import convolution, pooling
 

@@ -11,10 +11,10 @@ import pytest
 from flax import nnx
 
 from tests.learners.helpers import assert_close, flat, key, random_like
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
 from tsa_jax.models import MLP, BatchNorm, ConvNet, Model, ResNet12, as_model, from_nnx
-from tsa_jax.models.frozen import by_name
 from tsa_jax.models.model import freeze
+from tsa_jax.models.partition import by_name
 
 X = np.random.default_rng(0).normal(2, 3, (6, 4)).astype(np.float32)
 ONES = np.ones((4, 64), np.float32)

@@ -8,8 +8,8 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import tsa_jax
-from tsa_jax import packing
-from tsa_jax.mapping import map_tasks
+from tsa_jax.core import packing
+from tsa_jax.core.mapping import map_tasks
 
 RNG = np.random.default_rng(0)
 TASKS = {

@@ -7,11 +7,11 @@ from PIL import Image
 
 from tests.report.helpers import results, tsa_results
 from tsa_jax.cli.main import main
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.curves import RegressionTasks
+from tsa_jax.io.results import write_record
 from tsa_jax.report import canvas, curve_plots
 from tsa_jax.report.runs import load_runs
-from tsa_jax.storage.results import write_record
-from tsa_jax.tasks.curves import RegressionTasks
 
 
 def fitted(method, level, support=0.0):

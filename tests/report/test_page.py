@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from tests.report.helpers import results, tsa_results, write_run
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
 from tsa_jax.report import canvas, plots, write_report
 from tsa_jax.report.runs import Run, load_runs
 

@@ -7,10 +7,10 @@ from scipy import stats
 
 from tests.report.helpers import results, write_run
 from tests.report.test_page import Page
+from tsa_jax.io.results import read_results
 from tsa_jax.report import across_seeds, plots, seed_groups, tables, write_report
 from tsa_jax.report.runs import load_runs
 from tsa_jax.report.summary import summarize
-from tsa_jax.storage.results import read_results
 
 STORED = pathlib.Path(__file__).parents[1] / "stored" / "seeds_v1"
 LUCK = {0: 0.0, 1: 0.3, 2: 0.1, 7: 0.2}  # What a seed adds to every method.

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.report.helpers import results
+from tsa_jax.io.results import read_results
 from tsa_jax.report import across_seeds, tables
 from tsa_jax.report.summary import summarize
-from tsa_jax.storage.results import read_results
 
 TRIALS, TASKS = 400, 60
 

@@ -9,7 +9,8 @@ import tsa_jax
 from tests.toys import Planes, assert_trees_close, assert_trees_equal, linear_maml
 from tsa_jax import signatures
 from tsa_jax.clustering import groups
-from tsa_jax.training import interrupts, sweep
+from tsa_jax.core import interrupts
+from tsa_jax.training import task_mapper
 
 LEARNER = linear_maml(steps=20, rate=0.2)
 SIGNATURE = signatures.weights(LEARNER)
@@ -40,7 +41,7 @@ def test_a_stopped_pass_goes_on_from_its_saved_signatures(tmp_path, monkeypatch)
                 os.kill(os.getpid(), signal.SIGTERM)
             return super().sample(split, indices)
 
-    monkeypatch.setattr(sweep, "_BLOCK_TASKS", 1)
+    monkeypatch.setattr(task_mapper, "_BLOCK_TASKS", 1)
     whole, resumed = Planes(), Planes()
     expected = cluster(whole, count=19)
     with pytest.raises(interrupts.Interrupted), interrupts.deferred():

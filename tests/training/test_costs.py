@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tsa_jax import rehearsal
-from tsa_jax.training import costs, parallel
+from tsa_jax.core import parallel, rehearsal
+from tsa_jax.training import costs
 
 
 def lowered(fn, *rows, donate=(), chips=None):

@@ -13,7 +13,8 @@ import pytest
 import tsa_jax
 from tests.toys import Planes, assert_trees_close, assert_trees_equal, linear_maml
 from tests.training.test_feed import SOURCES
-from tsa_jax.training import batches, dispatch, interrupts, parallel, sweep
+from tsa_jax.core import interrupts, parallel
+from tsa_jax.training import batches, dispatch, task_mapper
 
 IMAGES = SOURCES["full"][0]
 PARAMS = np.full((768, 3), 0.01, np.float32)
@@ -135,7 +136,9 @@ def test_time_that_the_host_takes_over_tasks_counts_as_waiting(tmp_path, monkeyp
 
 def test_a_sweep_uploads_its_parameters_once(monkeypatch):
     monkeypatch.setenv("TSA_JAX_FEED", "resident")
-    passing = sweep.Sweep(lambda p, key, task: p[0, 0] * task.query.inputs.mean(), lambda x: x)
+    passing = task_mapper.TaskMapper(
+        lambda p, key, task: p[0, 0] * task.query.inputs.mean(), lambda x: x
+    )
     given, run = [], passing._run
     passing._run = lambda params, *rest: given.append(params) or run(params, *rest)
     blocks = list(np.arange(48).reshape(3, 8, 2))

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 import pytest
 
+from tsa_jax.core import parallel
+from tsa_jax.core.errors import UserError
 from tsa_jax.data import ImageTasks
-from tsa_jax.data.dataset import StoredClass, assemble
-from tsa_jax.errors import UserError
-from tsa_jax.tasks.feature_episodes import FeatureTasks
-from tsa_jax.tasks.picks import Pixels
-from tsa_jax.tasks.supervised import LabelledImages, PooledImages
-from tsa_jax.training import batches, feed, memory, parallel
+from tsa_jax.data.images.dataset import StoredClass, assemble
+from tsa_jax.data.images.episode_indices import Pixels
+from tsa_jax.data.images.feature_episodes import FeatureTasks
+from tsa_jax.data.images.labelled_batches import LabelledImages, PooledImages
+from tsa_jax.training import batches, feed, memory
 
 SHAPE = {"ways": 3, "shots": 2, "queries": 3, "seed": 4}
 INDICES = 2**31 + np.arange(48).reshape(8, 6)

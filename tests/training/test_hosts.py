@@ -10,9 +10,10 @@ from jax.experimental import multihost_utils
 
 import tsa_jax
 from tsa_jax import UserError
-from tsa_jax.files import cache_root
-from tsa_jax.storage.workdir import Workdir
-from tsa_jax.training import parallel, startup
+from tsa_jax.core import parallel
+from tsa_jax.io.files import cache_root
+from tsa_jax.io.workdir import Workdir
+from tsa_jax.training import startup
 
 JOINING = {"coordinator": "127.0.0.1:1", "num_processes": 2, "process_id": 0}
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tsa_jax.training import interrupts
+from tsa_jax.core import interrupts
 
 # Loaded by path, to skip importing JAX. A mutex that is locked twice never returns.
 STUCK = """

@@ -9,7 +9,7 @@ import pytest
 
 import tsa_jax
 from tests.toys import Planes, assert_trees_close, assert_trees_equal, linear_maml
-from tsa_jax.training import interrupts
+from tsa_jax.core import interrupts
 
 LEARNER = linear_maml()
 UPDATE = tsa_jax.meta_update(LEARNER, optax.adam(0.05))

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from absl import flags
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
 from tsa_jax.models.pretrained.hub import PUBLISHED
-from tsa_jax.recipes import own_code
+from tsa_jax.pipeline import user_code
 
 
 class Command(NamedTuple):
@@ -70,4 +70,4 @@ def define_code(values: flags.FlagValues, *names: str) -> None:
 
 def code(values: flags.FlagValues) -> dict[str, Any]:
     """The references to the user's own code that were given."""
-    return {name: values[name].value for name in own_code.FLAGS if name in values}
+    return {name: values[name].value for name in user_code.FLAGS if name in values}

@@ -5,12 +5,12 @@ from typing import Any
 
 from absl import flags
 
-from tsa_jax.errors import UserError
-from tsa_jax.files import as_path, full_name
-from tsa_jax.recipes.config import check_setting, fields
-from tsa_jax.recipes.request import split_datasets
-from tsa_jax.settings import Setting
-from tsa_jax.storage.flag_file import read_flag_file
+from tsa_jax.core.config import check_setting, fields
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Setting
+from tsa_jax.io.files import as_path, full_name
+from tsa_jax.io.flag_file import read_flag_file
+from tsa_jax.pipeline.request import split_datasets
 
 SETTINGS = "settings"  # The module that absl files their flags under.
 

@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 from absl import flags
 
-from tsa_jax import formulations
 from tsa_jax.cli.command import Command
 from tsa_jax.cli.flags import SETTINGS
+from tsa_jax.core import formulations
+from tsa_jax.core.config import Config, fields, groups
+from tsa_jax.core.settings import as_text
 from tsa_jax.data import dataset_from_arrays
-from tsa_jax.data.benchmarks import BENCHMARKS, MIXTURES
+from tsa_jax.data.curves import SUITES
+from tsa_jax.data.images.benchmarks import BENCHMARKS, MIXTURES
 from tsa_jax.learners.registry import method_names
 from tsa_jax.models.architectures import NETWORKS
-from tsa_jax.recipes import presets
-from tsa_jax.recipes.config import Config, fields, groups
-from tsa_jax.settings import as_text
-from tsa_jax.tasks.curves import SUITES
+from tsa_jax.pipeline import presets
 from tsa_jax.training import startup
 
 _WIDTH = 100

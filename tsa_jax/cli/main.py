@@ -16,11 +16,11 @@ from absl import flags
 from tsa_jax.cli.commands import COMMANDS
 from tsa_jax.cli.flags import parse
 from tsa_jax.cli.help import describe
-from tsa_jax.data.messages import Once
-from tsa_jax.errors import UserError
-from tsa_jax.formulations import formulation
-from tsa_jax.recipes.own_code import raised_within
-from tsa_jax.training.interrupts import Interrupted, enforced
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.formulations import formulation
+from tsa_jax.core.interrupts import Interrupted, enforced
+from tsa_jax.core.notices import Once
+from tsa_jax.pipeline.user_code import raised_within
 from tsa_jax.version import VERSION
 
 _AGAIN = "Run the same command again to continue."

@@ -6,9 +6,9 @@ import re
 
 from absl import flags
 
-from tsa_jax.errors import UserError
-from tsa_jax.files import as_path, full_name, is_stream, is_url
-from tsa_jax.storage import workdir
+from tsa_jax.core.errors import UserError
+from tsa_jax.io import workdir
+from tsa_jax.io.files import as_path, full_name, is_stream, is_url
 
 _HEAD_BYTES = 2**16
 

@@ -2,9 +2,9 @@
 
 from absl import flags
 
-from tsa_jax import formulations
 from tsa_jax.cli import allocator
 from tsa_jax.cli.flags import define
+from tsa_jax.core import formulations
 from tsa_jax.training import startup
 
 

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from tsa_jax.clustering.routes import CentroidRoute, SoftRoute
-from tsa_jax.errors import UserError
-from tsa_jax.types import Batch, Clustered, PyTree, Route, Signature
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Batch, Clustered, PyTree, Route, Signature
 
 _TOLERANCE = 0.02  # Of a signature's length. It allows for rounding, in half precision too.
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsa_jax import rehearsal
+from tsa_jax.core import rehearsal
 
 SEPARATE = 4.0
 _MOST_GROUPS = 8

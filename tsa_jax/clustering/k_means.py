@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax import varying
 from tsa_jax.clustering.points import Points, einsum
-from tsa_jax.errors import UserError
-from tsa_jax.types import Array
+from tsa_jax.core import varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Array
 
 _TIE = 1e-5  # Costs this close, relatively, are equal: rounding must not choose between them.
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import target, varying
-from tsa_jax.types import PyTree
+from tsa_jax.core import target, varying
+from tsa_jax.core.types import PyTree
 
 _CPU_BLOCK = 2**21  # Numbers in a block of rows.
 _ACCELERATOR_BLOCK = 2**26

@@ -11,18 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.clustering.k_means import nearest
-from tsa_jax.errors import UserError
-from tsa_jax.losses import RULED_OUT, mean_over, outputs_on
-from tsa_jax.predictive import Evidenced, Probabilistic
-from tsa_jax.types import (
-    Batch,
-    Clustered,
-    Learner,
-    LossFn,
-    PyTree,
-    Route,
-    Signature,
-)
+from tsa_jax.core.distributions import Evidenced, Probabilistic
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import MASKED_LOGIT, mean_over, outputs_on
+from tsa_jax.core.types import Batch, Clustered, Learner, LossFn, PyTree, Route, Signature
 
 LOG_SHARE = "log_share"  # Among a learner's parameters: how common its cluster is, up to a factor.
 _ROUTING = 2**31 - 1  # Folded into a key, where learners fold in the numbers of their steps.
@@ -54,7 +46,7 @@ class SoftRoute:
     def log_weights(self, params: Clustered, key: jax.Array, support: Batch) -> jax.Array:
         """`[clusters]`, normalized. A cluster whose adaptation diverged gets no weight."""
         scores = jax.vmap(self.score, (0, None, None))(params.initializations, key, support)
-        return jax.nn.log_softmax(jnp.where(scores > RULED_OUT, scores, RULED_OUT))
+        return jax.nn.log_softmax(jnp.where(scores > MASKED_LOGIT, scores, MASKED_LOGIT))
 
     def shares(
         self, params: Clustered, key: jax.Array, support: Batch

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import linalg
 from tsa_jax.clustering.routes import LOG_SHARE
-from tsa_jax.errors import UserError
+from tsa_jax.core import linalg
+from tsa_jax.core.distributions import Predictive, Probabilistic
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import cleared, join, real_rows, side_by_side
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
-from tsa_jax.padding import cleared, join, real_rows, side_by_side
-from tsa_jax.predictive import Predictive, Probabilistic
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 
 _JITTER = 1e-6  # On a precision's diagonal, relatively: above float32's rounding of its sum.
 

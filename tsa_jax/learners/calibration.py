@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from tsa_jax.core.losses import MASKED_LOGIT
 from tsa_jax.learners import temperature
-from tsa_jax.losses import RULED_OUT
 
 CUES = ("one", "1/ways", "noise", "top", "top/ways", "agreement", "spread", "distance", "excess")
 # For each family, by the parts of its summary: the cues' weights at one shot, then at many. They
@@ -112,7 +112,7 @@ def logits(
 ) -> jax.Array:
     """`[images, classes]`, in the order of the cosines."""
     log = jnp.clip(cues(support, found, fewer) @ support.weights[0], *LOG_SHARPNESS) + correction
-    return jnp.where(support.counts > 0, jnp.exp(log)[:, None] * found.cosines, RULED_OUT)
+    return jnp.where(support.counts > 0, jnp.exp(log)[:, None] * found.cosines, MASKED_LOGIT)
 
 
 def corrected(support: Outline, held_out: Likeness, labels: jax.Array) -> tuple[jax.Array, ...]:

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import adaptation
-from tsa_jax.errors import UserError
+from tsa_jax.core import adaptation
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import side_by_side
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
 from tsa_jax.models import modes
 from tsa_jax.models.model import Model, as_model, chain, split_key
 from tsa_jax.models.networks import MLP
-from tsa_jax.padding import side_by_side
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 
 def cavia(

@@ -1,6 +1,6 @@
 """A learner over a frozen network's features that answers only where it is known to help.
 
-Its parameters carry a `Scope`. Outside that, the frozen network's own head answers.
+Its parameters carry a `OodGate`. Outside that, the frozen network's own head answers.
 """
 
 from typing import NamedTuple
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.evolving import Evolving, advance
-from tsa_jax.losses import outputs_on
+from tsa_jax.core.losses import outputs_on
+from tsa_jax.core.padding import blank, fill, mean_of_rows
+from tsa_jax.core.post_update import WithPostUpdate, advance
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
 from tsa_jax.models.pretrained.features import Features, outline
-from tsa_jax.padding import blank, fill, mean_of_rows
-from tsa_jax.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
 
 STANDINGS = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
 """How a task is answered: by the adapter; or by the frozen network, because the adapter did no
@@ -20,7 +20,7 @@ better in validation, or because the task is unlike any that it was validated on
 EVERYWHERE = 1e30  # Parameters must be finite.
 
 
-class Scope(NamedTuple):
+class OodGate(NamedTuple):
     """Where an adapter is used. It has no gradient.
 
     Attributes:
@@ -50,11 +50,11 @@ class Scope(NamedTuple):
         return jnp.where(self.distance(support) > self.reach, 2, jnp.where(self.active > 0, 0, 1))
 
 
-class Guarded(NamedTuple):
+class GatedParams(NamedTuple):
     """The parameters of `with_fallback`: the wrapped learner's, and their scope."""
 
     learned: PyTree
-    scope: Scope
+    scope: OodGate
 
 
 class _Context(NamedTuple):
@@ -73,7 +73,7 @@ def without_fallback(params: PyTree) -> PyTree:
     """The same parameters, clustered or not, with every adapter used for every task."""
 
     def everywhere(node: PyTree) -> PyTree:
-        if not isinstance(node, Guarded):
+        if not isinstance(node, GatedParams):
             return node
         reach, active = (
             jnp.full_like(node.scope.reach, EVERYWHERE),
@@ -81,7 +81,7 @@ def without_fallback(params: PyTree) -> PyTree:
         )
         return node._replace(scope=node.scope._replace(reach=reach, active=active))
 
-    return jax.tree.map(everywhere, params, is_leaf=lambda node: isinstance(node, Guarded))
+    return jax.tree.map(everywhere, params, is_leaf=lambda node: isinstance(node, GatedParams))
 
 
 def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
@@ -92,21 +92,21 @@ def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
 def with_fallback(learner: Learner, frozen: Learner) -> Learner:
     """Trains as `learner` does. `frozen` has no parameters, and answers outside the scope."""
 
-    def init(key: jax.Array, support: Batch) -> Guarded:
+    def init(key: jax.Array, support: Batch) -> GatedParams:
         zeros = jnp.zeros_like(outline(support.inputs)[0])
-        scope = Scope(zeros, zeros + 1, jnp.float32(EVERYWHERE), jnp.float32(1))
-        return Guarded(learner.init(key, support), scope)
+        scope = OodGate(zeros, zeros + 1, jnp.float32(EVERYWHERE), jnp.float32(1))
+        return GatedParams(learner.init(key, support), scope)
 
-    def adapt(params: Guarded, key: jax.Array, support: Batch) -> Adapted:
+    def adapt(params: GatedParams, key: jax.Array, support: Batch) -> Adapted:
         ours = learner.adapt(params.learned, key, support)
         context = _Context(params.scope.standing(support), ours, key, support)
         moved = ours.params if isinstance(ours, Adapted) else params.learned
         return Adapted(params._replace(learned=moved), context)
 
-    def loss(params: Guarded, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
+    def loss(params: GatedParams, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         return learner.loss(params.learned, key, task)
 
-    def evolve(before: Guarded, after: Guarded, metrics: Metrics) -> Guarded:
+    def evolve(before: GatedParams, after: GatedParams, metrics: Metrics) -> GatedParams:
         return after._replace(learned=advance(learner, before.learned, after.learned, metrics))
 
     def predict(adapted: Adapted, inputs: Features, *, mask: Array = None) -> jax.Array:
@@ -117,4 +117,4 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
             lambda: outputs_on(frozen, frozen.adapt({}, context.key, context.support), queries),
         )
 
-    return Learner(init, adapt, Evolving(loss, evolve), predict)
+    return Learner(init, adapt, WithPostUpdate(loss, evolve), predict)

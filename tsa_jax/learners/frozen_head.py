@@ -11,12 +11,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import linalg
+from tsa_jax.core import linalg
+from tsa_jax.core.losses import cross_entropy, mean_over
+from tsa_jax.core.types import Array, Batch, Learner, Metrics, PyTree, Task
 from tsa_jax.learners import calibration
 from tsa_jax.learners.calibration import Likeness, Outline
 from tsa_jax.learners.parts import classified
-from tsa_jax.losses import cross_entropy, mean_over
-from tsa_jax.types import Array, Batch, Learner, Metrics, PyTree, Task
 
 # Chosen on validation classes: see docs/pretrained.md.
 _PATCH_WEIGHT = 0.25

@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from tsa_jax.core.losses import has_labels
+from tsa_jax.core.padding import cleared
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.maml import split_offsets
 from tsa_jax.learners.maml_family import descent, features_of, headed
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
-from tsa_jax.losses import has_labels
 from tsa_jax.models.hierarchy import TaskGate
 from tsa_jax.models.model import as_model, chain
-from tsa_jax.padding import cleared
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 
 def hsml(

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tsa_jax import adaptation, varying
-from tsa_jax.errors import UserError
+from tsa_jax.core import adaptation, varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import CONV_NET, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model, split_key
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 
 def imaml(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsa_jax.data.messages import counted, some
+from tsa_jax.core.notices import counted, some
 
 SUSPICIOUS = 0.9  # How likely another class must be for an example to be named.
 

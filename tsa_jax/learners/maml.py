@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tsa_jax import adaptation
-from tsa_jax.errors import UserError
+from tsa_jax.core import adaptation
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
 from tsa_jax.models import modes
 from tsa_jax.models.layers import OFFSET
 from tsa_jax.models.model import as_model, chain, split_key
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 
 def maml(

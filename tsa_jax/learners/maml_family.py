@@ -5,13 +5,13 @@ from typing import Any
 
 import jax
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.maml import maml
 from tsa_jax.learners.method import CONV_NET, Method
 from tsa_jax.learners.proto_maml import proto_maml
 from tsa_jax.models.model import as_model, chain
-from tsa_jax.settings import Settings
-from tsa_jax.types import Batch, Learner, LossFn, PyTree
 
 
 def descent(

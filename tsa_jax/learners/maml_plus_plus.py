@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import adaptation, varying
-from tsa_jax.errors import UserError
-from tsa_jax.evolving import Evolving
+from tsa_jax.core import adaptation, varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.post_update import WithPostUpdate
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
 from tsa_jax.models import modes
 from tsa_jax.models.layers import OFFSET
 from tsa_jax.models.model import as_model, split_key
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 _NORM = (OFFSET, "norm_scale")
 _LEAST_SHARE = 0.03
@@ -134,7 +134,7 @@ def maml_plus_plus(
     def advance(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
         return {**after, "step": before["step"] + 1}
 
-    return Learner(init, adapt, Evolving(loss, advance), predict)
+    return Learner(init, adapt, WithPostUpdate(loss, advance), predict)
 
 
 def _part(weights: PyTree, *, norm: bool) -> PyTree:

@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import cross_entropy, mask_logits, mean_squared_error
+from tsa_jax.core.padding import blank, cleared
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Array, Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import classified, fitted
-from tsa_jax.losses import cross_entropy, mean_squared_error, rule_out
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model
 from tsa_jax.models.recurrent import FullContext
-from tsa_jax.padding import blank, cleared
-from tsa_jax.settings import Settings
-from tsa_jax.types import Array, Batch, Learner, LossFn, PyTree
 
 
 def matching_net(
@@ -85,10 +85,12 @@ def matching_net(
         queries = refine(params, "queries", queries, memory.inputs, mask=memory.mask)
         similarity = _unit(queries) @ _unit(memory.inputs).T / temperature
         if readout == "sum":
-            return rule_out(similarity @ blank(memory.targets, memory.mask), memory.classes)
-        attention = jax.nn.softmax(rule_out(similarity, memory.mask))
+            return mask_logits(similarity @ blank(memory.targets, memory.mask), memory.classes)
+        attention = jax.nn.softmax(mask_logits(similarity, memory.mask))
         mean = jax.tree.map(lambda targets: jnp.tensordot(attention, targets, 1), memory.targets)
-        return mean if readout == "regression" else rule_out(jnp.log(mean + 1e-15), memory.classes)
+        return (
+            mean if readout == "regression" else mask_logits(jnp.log(mean + 1e-15), memory.classes)
+        )
 
     return fitted(init, fit, read, score, bn_mode)
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tsa_jax.settings import Settings
-from tsa_jax.types import Learner
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Learner
 
 Preset = Callable[[Settings], dict[str, Any]]
 """Defaults for a run. It is shown the settings given, with `ways`, `shots` and three facts:

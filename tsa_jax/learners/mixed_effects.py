@@ -19,14 +19,14 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.stats import norm
 
-from tsa_jax import linalg, padding, varying
 from tsa_jax.clustering.routes import LOG_SHARE
-from tsa_jax.errors import UserError
+from tsa_jax.core import linalg, padding, varying
+from tsa_jax.core.distributions import Evidenced, Predictive, Probabilistic
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
-from tsa_jax.predictive import Evidenced, Predictive, Probabilistic
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 
 _NEWTON_STEPS, _STEP_SIZES = 5, (1.0, 0.4, 0.1, 0.02, 0.0)
 _NEAR = 0.1

@@ -5,7 +5,10 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import Conditioned, cleared
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.maml import maml
 from tsa_jax.learners.maml_family import descent, features_of, headed
 from tsa_jax.learners.method import Method, few_minutes
@@ -13,9 +16,6 @@ from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models import modes, modulated
 from tsa_jax.models.layers import OFFSET
 from tsa_jax.models.model import Model, as_model, split_key
-from tsa_jax.padding import Conditioned, cleared
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 _SCALE = "norm_scale"
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.errors import UserError
-from tsa_jax.losses import has_labels, loss_and_metrics, one_hot, rule_out
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import has_labels, loss_and_metrics, mask_logits, one_hot
+from tsa_jax.core.padding import cleared, count_rows
+from tsa_jax.core.types import Array, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.models import modes
 from tsa_jax.models.model import Model, split_key
-from tsa_jax.padding import cleared, count_rows
-from tsa_jax.types import Array, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 
 
 class _Limited(NamedTuple):
@@ -40,7 +40,7 @@ def respond(
 ) -> PyTree:
     """`modes.answer`, with the classes that the support's task lacks ruled out."""
     norm, classes = context if isinstance(context, _Limited) else (context, None)
-    return rule_out(modes.answer(network, weights, norm, inputs, mode, **options), classes)
+    return mask_logits(modes.answer(network, weights, norm, inputs, mode, **options), classes)
 
 
 def query_loss(

@@ -11,15 +11,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tsa_jax import adaptation
-from tsa_jax.errors import UserError
+from tsa_jax.core import adaptation
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import cross_entropy, mask_logits, mean_over
+from tsa_jax.core.padding import blank, join, mean_of_rows
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.maml import optimizer_and_rate, split_offsets
 from tsa_jax.learners.parts import classified
-from tsa_jax.losses import cross_entropy, mean_over, rule_out
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model, chain, split_key
-from tsa_jax.padding import blank, join, mean_of_rows
-from tsa_jax.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
 
 INNER_LOSSES = ("plain", "held_out", "shifted")
 _SHARPNESS = 10.0  # What cosines are multiplied by at the start of training.
@@ -245,7 +245,7 @@ def _centred(
 
 def _scores(params: PyTree, context: _Context, queries: jax.Array, sums: jax.Array) -> jax.Array:
     sharpness, prototypes = jnp.exp(params["log_sharpness"]), _unit(sums) + context.correction
-    return rule_out(sharpness * queries @ prototypes.T, context.support.classes)
+    return mask_logits(sharpness * queries @ prototypes.T, context.support.classes)
 
 
 def _held_out_logits(params: PyTree, context: _Context, mode: str) -> jax.Array:

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import cross_entropy, mask_logits
+from tsa_jax.core.padding import blank
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import classified, fitted
-from tsa_jax.losses import cross_entropy, rule_out
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model
-from tsa_jax.padding import blank
-from tsa_jax.settings import Settings
-from tsa_jax.types import Batch, Learner, LossFn, PyTree
 
 
 def protonet(
@@ -56,7 +56,7 @@ def protonet(
         weights, context = adapted["weights"], adapted["context"]
         queries = modes.answer(network, weights, context, inputs, mode, **options)
         distances = jnp.square(queries[:, None] - adapted["prototypes"]).sum(-1)
-        return rule_out(-distances, adapted["present"])
+        return mask_logits(-distances, adapted["present"])
 
     return fitted(init, fit, logits, loss_fn, bn_mode)
 

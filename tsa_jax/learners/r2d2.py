@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import linalg
-from tsa_jax.errors import UserError
+from tsa_jax.core import linalg
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import mask_logits
+from tsa_jax.core.padding import blank, cleared, real_rows
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import classified, fitted
-from tsa_jax.losses import rule_out
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model
-from tsa_jax.padding import blank, cleared, real_rows
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, PyTree
 
 _SCALE = 10.0  # What logits are multiplied by at the start of training.
 _LEAST = 1e-6  # Of the kernel's largest entry: below it, rounding makes the system singular.
@@ -83,7 +83,7 @@ def r2d2(
         params, (norm, solution, classes) = adapted
         features = modes.answer(network, params["weights"], norm, inputs, mode, **options)
         outputs = _with_ones(features) @ solution * jnp.exp(params.get("log_scale", 0.0))
-        return rule_out(outputs, classes)
+        return mask_logits(outputs, classes)
 
     return fitted(init, fit, answers, loss_fn, bn_mode)
 

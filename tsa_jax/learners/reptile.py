@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tsa_jax import varying
-from tsa_jax.errors import UserError
+from tsa_jax.core import varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import count_rows, join
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.method import CONV_NET, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, respond
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model
-from tsa_jax.padding import count_rows, join
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Array, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 
 _DROPOUT = 2**31 - 1  # Folded into a key for dropout; the shuffles count up from 0.
 

@@ -14,9 +14,9 @@ from jax.scipy.special import logsumexp
 
 from tsa_jax.clustering.consistency import Routed
 from tsa_jax.clustering.routes import SoftRoute, count_rows, log_share
-from tsa_jax.losses import RULED_OUT, outputs_on
-from tsa_jax.predictive import Predictive, Probabilistic
-from tsa_jax.types import (
+from tsa_jax.core.distributions import Predictive, Probabilistic
+from tsa_jax.core.losses import MASKED_LOGIT, outputs_on
+from tsa_jax.core.types import (
     Array,
     Batch,
     Clustered,
@@ -105,15 +105,15 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
         if not route.logits:
             return jax.tree.map(lambda x: _weighted_sum(jnp.exp(log_weights), x), outputs)
         if classes is not None:
-            outputs = jnp.where(classes, outputs, RULED_OUT)
+            outputs = jnp.where(classes, outputs, MASKED_LOGIT)
         joint = log_weights + jax.nn.log_softmax(outputs).T
-        return logsumexp(jnp.where(log_weights > RULED_OUT / 2, joint, RULED_OUT), axis=-1).T
+        return logsumexp(jnp.where(log_weights > MASKED_LOGIT / 2, joint, MASKED_LOGIT), axis=-1).T
 
     def distribution(state: tuple[jax.Array, Mixed], inputs: jax.Array) -> Predictive:
         assert isinstance(base.predict, Probabilistic)
         each = jax.vmap(base.predict.distribution, (0, None))(state[1].adapted, inputs)
         log_weights = jnp.ravel(state[1].log_weights[:, None] + each.log_weights)
-        live = (log_weights > RULED_OUT / 2)[:, None, None]
+        live = (log_weights > MASKED_LOGIT / 2)[:, None, None]
         return Predictive(
             log_weights,
             jnp.where(live, jax.lax.collapse(each.means, 0, 2), 0),

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from tsa_jax import linalg, varying
-from tsa_jax.errors import UserError
-from tsa_jax.evolving import Evolving
+from tsa_jax.core import linalg, varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import mean_over, outputs_on
+from tsa_jax.core.post_update import WithPostUpdate
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.maml_family import descent, headed
 from tsa_jax.learners.method import CONV_NET, Method
-from tsa_jax.losses import mean_over, outputs_on
-from tsa_jax.settings import Settings
-from tsa_jax.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
 
 # The drift is looked at this often in `patience` steps, and must rise this much more than it falls.
 _LOOKS, _RISES = 20, 17
@@ -148,7 +148,7 @@ def xb_maml(
         due = (count < most_bases) & ((count < least_bases) | (growth.rises >= _RISES))
         return varying.cond(due, added, lambda: after) if most_bases > 1 else after
 
-    return Learner(init, adapt, Evolving(loss, advance), base.predict)
+    return Learner(init, adapt, WithPostUpdate(loss, advance), base.predict)
 
 
 def _bases(params: PyTree) -> tuple[jax.Array, Any, jax.Array]:

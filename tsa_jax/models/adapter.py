@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.pretrained.features import MAP
-from tsa_jax.types import Array, PyTree
 
 _BLOCKS = 2
 _FAINT = 1e-3  # Directions start this long, since at zero they would have no gradient.

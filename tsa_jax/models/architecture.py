@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tsa_jax.settings import Settings
+from tsa_jax.core.settings import Settings
 
 
 class Architecture(NamedTuple):

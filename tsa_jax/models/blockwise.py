@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from tsa_jax.core.padding import count_rows
+from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.layers import BatchNorm, ConvBlock
 from tsa_jax.models.model import Model, as_model
-from tsa_jax.padding import count_rows
-from tsa_jax.types import Array, PyTree
 
 _Path = tuple[str, ...]
 

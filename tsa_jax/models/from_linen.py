@@ -20,11 +20,11 @@ from flax import errors
 from flax.core import FrozenDict
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from tsa_jax.arguments import named_by, switches
-from tsa_jax.errors import UserError
+from tsa_jax.core.arguments import named_by, switches
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.cpu import flax_convolution
 from tsa_jax.models.layers import MOMENTS, counted, is_trained, only_rows
-from tsa_jax.types import Array, PyTree
 
 _AVERAGES = "batch_stats"
 _Path = tuple[str, ...]

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from tsa_jax.arguments import named_by, parameters, switches
-from tsa_jax.errors import UserError
+from tsa_jax.core.arguments import named_by, parameters, switches
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.cpu import flax_convolution
 from tsa_jax.models.layers import counted, is_trained, only_rows
-from tsa_jax.types import Array, PyTree
 
 
 def parameters_of(given: Any) -> PyTree:

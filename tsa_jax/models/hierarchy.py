@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import mean_of_rows, side_by_side
+from tsa_jax.core.types import Array, Batch
 from tsa_jax.models.cpu.strided import Conv, max_pool
 from tsa_jax.models.recurrent import RecurrentAutoencoder
-from tsa_jax.padding import mean_of_rows, side_by_side
-from tsa_jax.types import Array, Batch
 
 
 class TaskGate(nn.Module):

@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax import formulations
-from tsa_jax.errors import UserError
+from tsa_jax.core import formulations
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import blank, per_row
+from tsa_jax.core.types import Array
 from tsa_jax.models import accelerated
 from tsa_jax.models.cpu import convolution, first_block, pooling, squares
-from tsa_jax.padding import blank, per_row
-from tsa_jax.types import Array
 
 MOMENTS = "moments"
 OFFSET = "norm_offset"  # MAML leaves parameters of this name out of its inner loop.

@@ -8,12 +8,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.arguments import named_by, parameters, switches, takes
-from tsa_jax.errors import UserError
+from tsa_jax.core.arguments import named_by, parameters, switches, takes
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import fill
+from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.from_linen import from_linen, split_variables
-from tsa_jax.models.frozen import Pattern, matching, overlay, select
-from tsa_jax.padding import fill
-from tsa_jax.types import Array, PyTree
+from tsa_jax.models.partition import Pattern, matching, overlay, select
 
 
 class Model(NamedTuple):

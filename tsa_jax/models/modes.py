@@ -7,12 +7,12 @@
 
 import jax
 
-from tsa_jax import target
-from tsa_jax.errors import UserError
-from tsa_jax.mapping import map_tasks
+from tsa_jax.core import target
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.mapping import map_tasks
+from tsa_jax.core.padding import fill, join
+from tsa_jax.core.types import Array, Batch, Padded, PyTree
 from tsa_jax.models.model import Model, as_model
-from tsa_jax.padding import fill, join
-from tsa_jax.types import Array, Batch, Padded, PyTree
 
 __all__ = ["answer", "remember"]
 

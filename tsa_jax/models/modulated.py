@@ -10,11 +10,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from tsa_jax.core.padding import mean_of_rows, side_by_side
+from tsa_jax.core.types import Array, Batch
 from tsa_jax.models.cpu.strided import Conv
 from tsa_jax.models.layers import BatchNorm
 from tsa_jax.models.recurrent import BidirectionalLSTM
-from tsa_jax.padding import mean_of_rows, side_by_side
-from tsa_jax.types import Array, Batch
 
 __all__ = ["ImageEncoder", "ModulatedConvNet", "ModulatedMLP", "SequenceEncoder"]
 

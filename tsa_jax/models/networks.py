@@ -7,11 +7,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.padding import side_by_side
+from tsa_jax.core.types import PyTree
 from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.layers import ConvBlock
-from tsa_jax.padding import side_by_side
-from tsa_jax.types import PyTree
 
 
 class MLP(nn.Module):

@@ -9,10 +9,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import varying
-from tsa_jax.losses import rule_out
-from tsa_jax.padding import mean_of_rows
-from tsa_jax.types import Array
+from tsa_jax.core import varying
+from tsa_jax.core.losses import mask_logits
+from tsa_jax.core.padding import mean_of_rows
+from tsa_jax.core.types import Array
 
 _GLOROT = nn.initializers.glorot_uniform()
 
@@ -52,7 +52,7 @@ class FullContext(nn.Module):
         cell = hidden = jnp.zeros_like(embedded)
         for _ in range(self.reads):
             # The plain mean, at first.
-            read = jax.nn.softmax(rule_out(hidden @ memory.T, mask)) @ memory
+            read = jax.nn.softmax(mask_logits(hidden @ memory.T, mask)) @ memory
             (cell, _), output = self.reader((cell, hidden), jnp.concatenate([embedded, read], -1))
             hidden = embedded + output
         return hidden

@@ -6,8 +6,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import formulations
-from tsa_jax.errors import UserError
+from tsa_jax.core import formulations
+from tsa_jax.core.errors import UserError
 from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.cpu import convolution
 from tsa_jax.models.layers import BatchNorm, convolve, max_pool

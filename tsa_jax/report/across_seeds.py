@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.io.results import Record
 from tsa_jax.report.seed_intervals import mean_of_seeds, share_tasks
-from tsa_jax.storage.results import Record
 
 _HEADING = (
     *("format_version", "method", "metric", "maximize", "task", "bn_mode", "split"),

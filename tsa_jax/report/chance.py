@@ -4,9 +4,9 @@ import re
 
 import numpy as np
 
+from tsa_jax.data.curves import SUITES, RegressionTasks
 from tsa_jax.report.across_seeds import each_seed
 from tsa_jax.report.runs import Results, task_name
-from tsa_jax.tasks.curves import SUITES, RegressionTasks
 
 CHANCE, GUESS, NOISE = "Chance", "Chance: the support's mean", "Noise alone"
 

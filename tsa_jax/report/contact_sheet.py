@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tsa_jax.data.images import open_image
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.images.image_files import open_image
 from tsa_jax.learners.leave_one_out import LeaveOneOut
 from tsa_jax.report.markup import escape
 

@@ -8,13 +8,13 @@ import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 
-from tsa_jax.data.messages import some
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import some
+from tsa_jax.data.curves import X_RANGE, RegressionTasks
 from tsa_jax.report import canvas, cluster_plots, plots, score_plots, seed_groups, tables
 from tsa_jax.report.across_seeds import first_seed
 from tsa_jax.report.canvas import Panel
 from tsa_jax.report.runs import Results, Run, method_name, printable, rival_name
-from tsa_jax.tasks.curves import X_RANGE, RegressionTasks
 
 _FITS_A_ROW, _MOST_GROUPS, _CURVES_A_GROUP, _MOST_DIFFERENCES = 3, 6, 30, 8
 

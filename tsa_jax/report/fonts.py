@@ -9,7 +9,7 @@ from typing import Any
 import matplotlib
 from matplotlib import font_manager
 
-from tsa_jax.data.messages import notice
+from tsa_jax.core.notices import notice
 
 
 def with_fonts(draw: Callable[[], bytes]) -> bytes:

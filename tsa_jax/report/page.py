@@ -5,8 +5,9 @@ import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 
-from tsa_jax.errors import UserError
-from tsa_jax.files import as_path, write_atomically
+from tsa_jax.core.errors import UserError
+from tsa_jax.io.files import as_path, write_atomically
+from tsa_jax.io.redaction import PathRedactor
 from tsa_jax.report import canvas, plots, score_plots, seed_groups, table_tasks, tables
 from tsa_jax.report.markup import Table, escape
 from tsa_jax.report.runs import (
@@ -22,7 +23,6 @@ from tsa_jax.report.runs import (
     rival_name,
     task_name,
 )
-from tsa_jax.storage.redaction import PathRedactor
 from tsa_jax.version import VERSION
 
 _SUFFIXES = (".html", ".htm")

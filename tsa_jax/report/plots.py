@@ -3,7 +3,7 @@
 import functools
 import pathlib
 
-from tsa_jax.data.messages import some
+from tsa_jax.core.notices import some
 from tsa_jax.report import score_plots
 from tsa_jax.report.across_seeds import each_seed, first_seed
 from tsa_jax.report.canvas import Panel, png

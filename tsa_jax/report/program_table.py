@@ -1,6 +1,6 @@
 """The figures of `tsa-jax compile`, as text."""
 
-from tsa_jax.storage.results import Record
+from tsa_jax.io.results import Record
 
 _COLUMNS = {
     "Products": ("product_flops_per_step", "FLOP"),

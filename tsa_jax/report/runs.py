@@ -5,11 +5,11 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tsa_jax.errors import UserError
-from tsa_jax.files import as_path, full_name
+from tsa_jax.core.errors import UserError
+from tsa_jax.io import metrics_log, seed_folders
+from tsa_jax.io.files import as_path, full_name
+from tsa_jax.io.results import holds_scores, read_results
 from tsa_jax.learners.registry import METHODS
-from tsa_jax.storage import metrics_log, seed_folders
-from tsa_jax.storage.results import holds_scores, read_results
 
 Results = dict[str, Any]
 Curve = dict[int, float]

@@ -3,13 +3,13 @@
 import posixpath
 from collections.abc import Sequence
 
+from tsa_jax.core.settings import as_text
+from tsa_jax.io.seed_folders import folder_name
 from tsa_jax.report import across_seeds
 from tsa_jax.report.across_seeds import each_seed, seed_of
 from tsa_jax.report.markup import Table
 from tsa_jax.report.runs import Results, Run, domain_rivals, method_name, metric_name, rival_name
 from tsa_jax.report.tables import score
-from tsa_jax.settings import as_text
-from tsa_jax.storage.seed_folders import folder_name
 
 
 def grouped(runs: Sequence[Run]) -> list[Run]:

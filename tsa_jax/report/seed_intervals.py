@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tsa_jax.storage.results import Record
+from tsa_jax.io.results import Record
 from tsa_jax.training.evaluation import estimate
 
 _SIGNIFICANCE = 0.01

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tsa_jax.clustering.groups import SEPARATE
+from tsa_jax.io.results import Record
 from tsa_jax.report import seed_groups, table_tasks, tables
 from tsa_jax.report.across_seeds import first_seed
 from tsa_jax.report.runs import (
@@ -13,7 +14,6 @@ from tsa_jax.report.runs import (
     metric_name,
     task_with_mode,
 )
-from tsa_jax.storage.results import Record
 
 _MOST_COLUMNS = 16
 

@@ -1,6 +1,6 @@
 """What is said about a run on a table: who won, and which tasks fell together."""
 
-from tsa_jax.data.messages import some
+from tsa_jax.core.notices import some
 from tsa_jax.report.markup import Table, escape
 from tsa_jax.report.runs import Results, higher_is_better, metric_name, printable
 from tsa_jax.report.tables import score

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tsa_jax.core.settings import as_text
+from tsa_jax.io.results import used_settings
 from tsa_jax.learners.fallback import STANDINGS
 from tsa_jax.report.across_seeds import each_seed, first_seed
 from tsa_jax.report.markup import Table
@@ -23,8 +25,6 @@ from tsa_jax.report.runs import (
     task_name,
 )
 from tsa_jax.report.seed_intervals import mean_of_seeds, share_tasks
-from tsa_jax.settings import as_text
-from tsa_jax.storage.results import used_settings
 from tsa_jax.training.evaluation import Estimate, estimate
 
 ALL_PAIRS_UP_TO = 4  # Runs on one set of episodes. More are each compared with the first.

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from tsa_jax.types import Array, PyTree, TaskSource
+from tsa_jax.core.types import Array, PyTree, TaskSource
 
 _STREAMS = {"init": 0, "train": 1, "val": 2, "test": 3}
 

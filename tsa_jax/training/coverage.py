@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.padding import fill, mean_of_rows
-from tsa_jax.predictive import Probabilistic
-from tsa_jax.training.sweep import collector
-from tsa_jax.types import Learner, PyTree, Task, TaskSource
+from tsa_jax.core.distributions import Probabilistic
+from tsa_jax.core.padding import fill, mean_of_rows
+from tsa_jax.core.types import Learner, PyTree, Task, TaskSource
+from tsa_jax.training.task_mapper import map_over_tasks
 
 
 def coverage(
@@ -35,4 +35,6 @@ def coverage(
         return mean_of_rows(inside.mean(1), query.mask)
 
     count = episodes * len(tasks.domains)
-    return collector(share, task_chunk)(params, tasks, split, count, seed, None).astype(np.float64)
+    return map_over_tasks(share, task_chunk)(params, tasks, split, count, seed, None).astype(
+        np.float64
+    )

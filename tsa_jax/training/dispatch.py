@@ -15,12 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax import target
-from tsa_jax.tasks.picks import Arrange
-from tsa_jax.training import batches, interrupts, parallel
+from tsa_jax.core import interrupts, parallel, target
+from tsa_jax.core.types import Metrics, PyTree, TaskSource
+from tsa_jax.data.images.episode_indices import Arrange
+from tsa_jax.training import batches
 from tsa_jax.training.feed import Feed, finish
 from tsa_jax.training.updates import TrainState, Update
-from tsa_jax.types import Metrics, PyTree, TaskSource
 
 _MOST_STEPS = 50
 # Steps with less data than this are always grouped. On a CPU no others are, as XLA runs

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from tsa_jax.clustering import consistency
-from tsa_jax.errors import UserError
-from tsa_jax.losses import mean_over, outputs_on
-from tsa_jax.training.sweep import collector
-from tsa_jax.types import Clustered, Learner, LossFn, PyTree, Task, TaskSource
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import mean_over, outputs_on
+from tsa_jax.core.types import Clustered, Learner, LossFn, PyTree, Task, TaskSource
+from tsa_jax.training.task_mapper import map_over_tasks
 
 
 class Estimate(NamedTuple):
@@ -125,4 +125,4 @@ def _scorer(
             )
         return values, adapted[0] if isinstance(params, Clustered) else None
 
-    return collector(score, task_chunk)
+    return map_over_tasks(score, task_chunk)

@@ -15,12 +15,12 @@ from collections.abc import Callable, Hashable
 import jax
 import numpy as np
 
-from tsa_jax import rehearsal, target
-from tsa_jax.data.shelf import Shelf
-from tsa_jax.errors import UserError
-from tsa_jax.tasks.picks import Arrange, gathering_of
-from tsa_jax.training import batches, memory, parallel
-from tsa_jax.types import PyTree, TaskSource
+from tsa_jax.core import parallel, rehearsal, target
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import PyTree, TaskSource
+from tsa_jax.data.images.episode_indices import Arrange, gathering_of
+from tsa_jax.data.images.example_store import Shelf
+from tsa_jax.training import batches, memory
 
 WAYS = ("resident", "streamed", "host")
 _SHARE = 8  # A resident split takes at most one part in this many of a device's memory.

@@ -12,24 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax import rehearsal
 from tsa_jax.clustering import consistency
-from tsa_jax.errors import UserError
-from tsa_jax.training import (
-    batches,
-    experiment,
-    interrupts,
-    optimizers,
-    parallel,
-    profiling,
-    progress,
-)
+from tsa_jax.core import interrupts, parallel, progress, rehearsal
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Clustered, Learner, PyTree, TaskSource
+from tsa_jax.training import batches, fingerprint, optimizers, profiling
 from tsa_jax.training.dispatch import Stepper, Taken
 from tsa_jax.training.updates import Update
-from tsa_jax.types import Clustered, Learner, PyTree, TaskSource
 
 if TYPE_CHECKING:
-    from tsa_jax.storage.checkpoints import Checkpoints
+    from tsa_jax.io.checkpoints import Checkpoints
 
 _LOG_LINES = 200
 MOST_STEPS = 10**7
@@ -53,7 +45,7 @@ class _Position:
     # The steps that were timed, their seconds, and those of them spent waiting for tasks.
     timed: list[float] = dataclasses.field(default_factory=lambda: [0, 0.0, 0.0])
     window: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    traits: experiment.Traits = dataclasses.field(default_factory=dict)
+    traits: fingerprint.Traits = dataclasses.field(default_factory=dict)
 
 
 def initialize(learner: Learner, tasks: TaskSource, *, seed: int = 0) -> PyTree:
@@ -145,16 +137,16 @@ def train(
     undecided = False  # Whether the run is stopping to ask for `maximize`.
     report = log or (lambda step, values: None)
 
-    def traits() -> experiment.Traits:
+    def traits() -> fingerprint.Traits:
         return {
-            "start": experiment.outline(params),
+            "start": fingerprint.outline(params),
             "seed": int(seed),
             "meta_batch": int(meta_batch),
             "first_task": int(first_task),
-            "tasks": experiment.outline(batches.build(tasks, "train", np.arange(4))),
-            "schedule": experiment.outline(stepper.scales[: at.step]),
-            experiment.STEP: experiment.step_effect(stepper),
-            experiment.ROUNDED: experiment.products_are_rounded(),
+            "tasks": fingerprint.outline(batches.build(tasks, "train", np.arange(4))),
+            "schedule": fingerprint.outline(stepper.scales[: at.step]),
+            fingerprint.STEP: fingerprint.step_effect(stepper),
+            fingerprint.ROUNDED: fingerprint.products_are_rounded(),
             **({"maximize": bool(maximize)} if validate and not undecided else {}),
         }
 
@@ -162,11 +154,11 @@ def train(
         raise checkpoints.foreign(f"they are at step {at.step}, past steps={steps}")
     if checkpoints and checkpoints.check and at.step:
         # Checkpoints without traits still hold their start, unless a validation has replaced it.
-        known = at.traits or ({"start": experiment.outline(best)} if not at.best_step else {})
+        known = at.traits or ({"start": fingerprint.outline(best)} if not at.best_step else {})
         given = traits()
-        changed = experiment.differences(known, given)
-        if changed and experiment.may_be_rounded(known, given, update, start, tasks):
-            changed = experiment.differences(known, given, experiment.rounding_noise(stepper))
+        changed = fingerprint.differences(known, given)
+        if changed and fingerprint.may_be_rounded(known, given, update, start, tasks):
+            changed = fingerprint.differences(known, given, fingerprint.rounding_noise(stepper))
         if changed:
             remedy = " To go on from them all the same, give Checkpoints check=False."
             raise checkpoints.foreign(f"not the same {changed[0]}", remedy)

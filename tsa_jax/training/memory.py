@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from tsa_jax import rehearsal
-from tsa_jax.types import PyTree
+from tsa_jax.core import rehearsal
+from tsa_jax.core.types import PyTree
 
 # Others may be fused away, so that their results never exist. Ours are those of `models.cpu`.
 _STORED = ("conv_general", "dot_general", "scan", "while", "tsa_jax")

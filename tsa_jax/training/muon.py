@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from tsa_jax.types import PyTree
+from tsa_jax.core.types import PyTree
 
 _MOMENTUM = 0.8
 _ITERATIONS = 3

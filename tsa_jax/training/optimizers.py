@@ -8,9 +8,9 @@ import jax
 import numpy as np
 import optax
 
-from tsa_jax.errors import UserError
-from tsa_jax.settings import Settings
-from tsa_jax.types import PyTree
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import PyTree
 
 _HALVING_STEPS = 2000
 _LEAST_PEAK = 0.2  # A schedule that stays below this holds learning rates, and not factors.

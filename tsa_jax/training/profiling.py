@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import jax
 
-from tsa_jax.files import staged
-from tsa_jax.settings import Setting
-from tsa_jax.training import parallel
+from tsa_jax.core import parallel
+from tsa_jax.core.settings import Setting
+from tsa_jax.io.files import staged
 
 SETTING = Setting("profile", False, "Trace a few steps of each phase into WORKDIR/profile.")
 FOLDER = "profile"

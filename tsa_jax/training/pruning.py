@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax import rehearsal
 from tsa_jax.clustering.routes import SoftRoute
-from tsa_jax.errors import UserError
+from tsa_jax.core import rehearsal
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import MASKED_LOGIT, mean_over, outputs_on
+from tsa_jax.core.types import Clustered, Learner, LossFn, PyTree, Route, Task, TaskSource
 from tsa_jax.learners.tsa import tsa
-from tsa_jax.losses import RULED_OUT, mean_over, outputs_on
-from tsa_jax.training.sweep import collector
-from tsa_jax.types import Clustered, Learner, LossFn, PyTree, Route, Task, TaskSource
+from tsa_jax.training.task_mapper import map_over_tasks
 
 _NEGLIGIBLE = 1e-3  # Of the score: a harm this small is none, however surely it is measured.
 
@@ -46,13 +46,13 @@ def prune_clusters(
         cluster, mixed = learner.adapt(inputs[0], key, task.support)
 
         def score(kept: jax.Array) -> jax.Array:
-            log_weights = jax.nn.log_softmax(jnp.where(kept, mixed.log_weights, 2 * RULED_OUT))
+            log_weights = jax.nn.log_softmax(jnp.where(kept, mixed.log_weights, 2 * MASKED_LOGIT))
             state = cluster, mixed._replace(log_weights=log_weights)
             return mean_over(metric, outputs_on(learner, state, task.query), task.query)
 
         return jnp.exp(mixed.log_weights), jax.vmap(score)(inputs[1])
 
-    collect, total = collector(trial, task_chunk), episodes * len(tasks.domains)
+    collect, total = map_over_tasks(trial, task_chunk), episodes * len(tasks.domains)
 
     def try_nested(order: np.ndarray) -> PyTree:
         subsets = np.argsort(order) <= np.arange(count)[:, None]

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from tsa_jax.errors import UserError
-from tsa_jax.training import memory, parallel, startup
+from tsa_jax.core import parallel
+from tsa_jax.core.errors import UserError
+from tsa_jax.training import memory, startup
 
 _CHIP_GIB = {"v4": 32, "v5e": 16, "v5p": 95, "v6e": 32}
 _MOST_DEVICES = 1024  # Each is played by a CPU device, which has threads of its own.

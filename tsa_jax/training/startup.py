@@ -10,10 +10,10 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
-from tsa_jax.settings import Setting
-from tsa_jax.training import parallel
+from tsa_jax.core import parallel
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Setting
+from tsa_jax.io.files import cache_root
 
 # They say where a run is computed, and are not stored with it.
 SETTINGS = (

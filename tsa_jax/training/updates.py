@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
-from tsa_jax import target, varying
 from tsa_jax.clustering.consistency import Routed
 from tsa_jax.clustering.routes import SoftRoute
-from tsa_jax.errors import UserError
-from tsa_jax.evolving import advance
+from tsa_jax.core import target, varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.mapping import map_tasks
+from tsa_jax.core.padding import fill
+from tsa_jax.core.post_update import advance
+from tsa_jax.core.types import Clustered, Learner, Metrics, PyTree, Route, Task
 from tsa_jax.learners.tsa import tsa
-from tsa_jax.mapping import map_tasks
-from tsa_jax.padding import fill
 from tsa_jax.training.optimizers import with_schedules_of
-from tsa_jax.types import Clustered, Learner, Metrics, PyTree, Route, Task
 
 # On a CPU, XLA reduces a short first axis ten times slower than it adds the rows, if the result is
 # then flattened, as it is for the exchange between devices.

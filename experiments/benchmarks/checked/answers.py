@@ -11,12 +11,13 @@ import numpy as np
 
 import tsa_jax
 from experiments.benchmarks.checked import stage
-from tsa_jax import formulations, learners, linalg
+from tsa_jax import learners
+from tsa_jax.core import formulations, linalg
+from tsa_jax.core.mapping import map_tasks
+from tsa_jax.core.types import Batch, Learner, Padded, PyTree, Task
 from tsa_jax.learners.frozen_head import frozen_head
 from tsa_jax.learners.mixed_effects import mixed_effects
-from tsa_jax.mapping import map_tasks
 from tsa_jax.models import MLP, ConvNet
-from tsa_jax.types import Batch, Learner, Padded, PyTree, Task
 
 _TASKS, _WAYS, _ROWS = 4, 3, 9
 # Of an answer's norm. Products in TF32 would exceed the first, and in bfloat16 the second, which

@@ -75,8 +75,8 @@ def ours(folder: pathlib.Path) -> stage.Results:
     """Each formulation, the default first. On an accelerator, in bfloat16 too."""
     import jax
 
-    from tsa_jax import formulations
     from tsa_jax.cli import allocator
+    from tsa_jax.core import formulations
 
     allocator.tune()
     names = dict.fromkeys((formulations.current(), *formulations.NAMES))

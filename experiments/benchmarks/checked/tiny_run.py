@@ -11,8 +11,8 @@ import numpy as np
 import tsa_jax
 from experiments.benchmarks import processes
 from experiments.benchmarks.checked import stage
-from tsa_jax.storage import workdir
-from tsa_jax.storage.results import RESULTS
+from tsa_jax.io import workdir
+from tsa_jax.io.results import RESULTS
 
 _TOLERANCE = 0.05
 _SETTINGS: dict[str, Any] = {

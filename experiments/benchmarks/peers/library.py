@@ -26,13 +26,13 @@ from experiments.benchmarks.peers.problem import (
 from tsa_jax import formulation, signatures
 from tsa_jax.cli import runtime
 from tsa_jax.clustering.routes import route_by_centroid
+from tsa_jax.core import parallel
+from tsa_jax.core.losses import cross_entropy
+from tsa_jax.core.types import Batch, Clustered, Learner, PyTree, Task, TaskSource
 from tsa_jax.learners.maml import maml
-from tsa_jax.losses import cross_entropy
 from tsa_jax.models import ConvNet
-from tsa_jax.training import parallel
 from tsa_jax.training.loop import train
 from tsa_jax.training.updates import Update, cluster_update, meta_update
-from tsa_jax.types import Batch, Clustered, Learner, PyTree, Task, TaskSource
 
 _TURNS = 100_000  # Never reached, so every timed step also samples the next one's tasks.
 PLACES = {

@@ -7,11 +7,11 @@ from absl import flags
 from tsa_jax.cli import command, outputs
 from tsa_jax.cli import flags as settings
 from tsa_jax.cli.commands.train import TRAIN
-from tsa_jax.errors import UserError
-from tsa_jax.files import write_atomically
-from tsa_jax.recipes.compiling import compile_run
+from tsa_jax.core.errors import UserError
+from tsa_jax.io.files import write_atomically
+from tsa_jax.io.results import Record
+from tsa_jax.pipeline.compiling import compile_run
 from tsa_jax.report.program_table import describe_programs
-from tsa_jax.storage.results import Record
 from tsa_jax.training.slices import open_slice
 
 _EARLIER = rb'\{\s*"format_version": \d+,\s*"topology"'

@@ -4,15 +4,16 @@ from absl import flags
 
 from tsa_jax.cli import command, outputs, runtime
 from tsa_jax.cli import flags as settings
-from tsa_jax.errors import UserError
+from tsa_jax.core import parallel
+from tsa_jax.core.config import fields
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Setting
+from tsa_jax.io.results import write_record
+from tsa_jax.kinds.kind import SPLITS
 from tsa_jax.models.pretrained.loading import IMAGE_SIZE
-from tsa_jax.recipes import frozen_scoring, own_code, several_seeds
-from tsa_jax.recipes.config import fields
+from tsa_jax.pipeline import several_seeds, user_code
+from tsa_jax.pipeline.pretrained import frozen_scoring
 from tsa_jax.report.summary import summarize
-from tsa_jax.settings import Setting
-from tsa_jax.storage.results import write_record
-from tsa_jax.tasks.kind import SPLITS
-from tsa_jax.training import parallel
 
 _EARLIER_RESULTS = rb'\{\s+"format_version": .*\n  "(episode_set|seeds)": '
 _EARLIER_DISTANCES = rb'\{\s+"format_version": .*\n  "steps": \d+,\n  "models": '
@@ -59,11 +60,11 @@ def _define_distance(values: flags.FlagValues) -> None:
     outputs.define(values, "A JSON file for the estimates.")
     for setting in _BUDGET:
         settings.define(values, setting)
-    command.define_code(values, *own_code.FLAGS)
+    command.define_code(values, *user_code.FLAGS)
 
 
 def _distance(values: flags.FlagValues, arguments: list[str]) -> None:
-    from tsa_jax.recipes import distance
+    from tsa_jax.pipeline import distance
 
     folder = command.required(values, "workdir")
     output = outputs.checked(values, _EARLIER_DISTANCES, folder)

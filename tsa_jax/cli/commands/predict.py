@@ -6,10 +6,10 @@ from absl import flags
 
 from tsa_jax.cli import command, outputs, runtime
 from tsa_jax.cli.commands import predict_images, predict_rows
+from tsa_jax.core.errors import UserError
 from tsa_jax.data.readers import spreadsheets
-from tsa_jax.errors import UserError
 from tsa_jax.models.pretrained.loading import DEFAULT
-from tsa_jax.recipes import predictor
+from tsa_jax.pipeline import predictor
 
 
 def _define(values: flags.FlagValues) -> None:

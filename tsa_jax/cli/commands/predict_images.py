@@ -10,16 +10,16 @@ from absl import flags
 
 from tsa_jax.cli import command, outputs
 from tsa_jax.cli import flags as settings
-from tsa_jax.data.images import list_images
-from tsa_jax.data.messages import counted
-from tsa_jax.data.readers.text import csv_text
-from tsa_jax.files import write_atomically
+from tsa_jax.core.notices import counted
+from tsa_jax.core.settings import Setting
+from tsa_jax.data.images.image_files import list_images
+from tsa_jax.io.files import write_atomically
+from tsa_jax.io.text import csv_text
 from tsa_jax.learners.leave_one_out import LeaveOneOut
-from tsa_jax.recipes.classifier import Classifier
-from tsa_jax.recipes.predictor import Predictions, Predictor
+from tsa_jax.pipeline.predictor import Predictions, Predictor
+from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.report import contact_sheet
 from tsa_jax.report.runs import printable
-from tsa_jax.settings import Setting
 
 EARLIER = rb"path,label,probability\b"
 WITH_A_MODEL, WITH_NONE = ("bn_mode", "block_size", "method"), ("image_size", "none_of_these")

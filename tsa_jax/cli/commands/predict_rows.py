@@ -4,9 +4,9 @@ import pathlib
 import sys
 from typing import Any
 
-from tsa_jax.data.messages import counted
-from tsa_jax.errors import UserError
-from tsa_jax.files import write_atomically
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import counted
+from tsa_jax.io.files import write_atomically
 
 EARLIER = rb"[^\n]*,known_rows(,cluster)?\r?\n"
 
@@ -15,7 +15,7 @@ def answer(
     model: Any, known: str | None, arguments: list[str], output: pathlib.Path | None
 ) -> None:
     """Writes the rows of the one table in `arguments`, with their answers."""
-    from tsa_jax.recipes.table_prediction import to_csv
+    from tsa_jax.kinds.tables.table_prediction import to_csv
 
     if len(arguments) != 1:
         raise UserError(

@@ -3,9 +3,9 @@
 from absl import flags
 
 from tsa_jax.cli import command, outputs
-from tsa_jax.errors import UserError
-from tsa_jax.files import write_atomically
-from tsa_jax.recipes import exporting
+from tsa_jax.core.errors import UserError
+from tsa_jax.io.files import write_atomically
+from tsa_jax.pipeline import exporting
 
 _EARLIER_MODEL = rb'.{8}\{"__metadata__":\{"tsa_jax":'
 _EARLIER_PAGE = rb"<!DOCTYPE html>.{0,300}<title>tsa-jax report: "

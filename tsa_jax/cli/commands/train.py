@@ -6,12 +6,13 @@ from absl import flags
 
 from tsa_jax.cli import command, runtime
 from tsa_jax.cli import flags as settings
-from tsa_jax.recipes.config import fields
-from tsa_jax.recipes.run import run
-from tsa_jax.recipes.several_seeds import SEEDS
+from tsa_jax.core import parallel
+from tsa_jax.core.config import fields
+from tsa_jax.io import workdir
+from tsa_jax.pipeline.run import run
+from tsa_jax.pipeline.several_seeds import SEEDS
 from tsa_jax.report.summary import summarize
-from tsa_jax.storage import workdir
-from tsa_jax.training import parallel, profiling
+from tsa_jax.training import profiling
 
 
 def _define(values: flags.FlagValues) -> None:

@@ -17,11 +17,11 @@ import zlib
 from collections.abc import Callable
 from typing import IO, Any
 
-from tsa_jax.data.messages import reason
-from tsa_jax.data.readers.text import composed
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason
 from tsa_jax.data.readers.trees import File, Parts, Tree, describe, is_clutter, is_junk
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.io.files import cache_root
+from tsa_jax.io.text import composed
 
 MAX_UNPACKED_BYTES = 512 * 2**30  # All of ImageNet is about 150 GB.
 MAX_EXPANSION = 200  # Applies to archives that unpack to more than SMALL_BYTES.

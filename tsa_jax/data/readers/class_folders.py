@@ -1,11 +1,11 @@
 """`<class>/<image>`, or `<split>/<class>/<image>`, inside any wrapping folders."""
 
-from tsa_jax.data.examples import Contents, Example
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.images.examples import Contents, Example
+from tsa_jax.data.images.splits import UNSPLIT, check_disjoint, split_named, split_titled
 from tsa_jax.data.readers import folders
 from tsa_jax.data.readers.folders import Images
 from tsa_jax.data.readers.trees import Parts, Tree
-from tsa_jax.data.splits import UNSPLIT, check_disjoint, split_named, split_titled
-from tsa_jax.errors import UserError
 
 
 def split_folders(images: Images) -> dict[Parts, str]:

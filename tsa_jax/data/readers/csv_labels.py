@@ -5,14 +5,14 @@ import os
 import posixpath
 import unicodedata
 
-from tsa_jax.data.examples import Contents, Example
-from tsa_jax.data.messages import some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import some
+from tsa_jax.data.images.examples import Contents, Example
+from tsa_jax.data.images.splits import UNSPLIT, check_disjoint, split_titled
 from tsa_jax.data.readers import folders, label_table, trees
 from tsa_jax.data.readers.folders import Images
-from tsa_jax.data.readers.text import decode_text
 from tsa_jax.data.readers.trees import File, Parts, Tree
-from tsa_jax.data.splits import UNSPLIT, check_disjoint, split_titled
-from tsa_jax.errors import UserError
+from tsa_jax.io.text import decode_text
 
 SUFFIXES = (".csv", ".tsv")
 _MAX_BYTES = 2**30

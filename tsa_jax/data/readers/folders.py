@@ -3,12 +3,12 @@
 import collections
 from collections.abc import Iterable
 
-from tsa_jax.data.examples import Example
-from tsa_jax.data.images import hidden_images, is_image
-from tsa_jax.data.messages import counted, some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import counted, some
+from tsa_jax.data.images.examples import Example
+from tsa_jax.data.images.image_files import hidden_images, is_image
 from tsa_jax.data.readers import archives
 from tsa_jax.data.readers.trees import File, Parts, Tree
-from tsa_jax.errors import UserError
 
 MAX_CLASS_DEPTH = 8
 

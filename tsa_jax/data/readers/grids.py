@@ -10,8 +10,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tsa_jax.data.messages import reason
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason
 
 Frame = Any  # A pandas data frame. pandas is imported only when a table is read.
 Score = tuple[int, ...]

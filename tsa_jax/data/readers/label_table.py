@@ -4,11 +4,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tsa_jax.data.images import has_image_name
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.images.image_files import has_image_name
+from tsa_jax.data.images.splits import UNSPLIT, split_named
 from tsa_jax.data.readers import grids
-from tsa_jax.data.readers.text import composed, csv_text
-from tsa_jax.data.splits import UNSPLIT, split_named
-from tsa_jax.errors import UserError
+from tsa_jax.io.text import composed, csv_text
 
 # Header names without case or punctuation, the likeliest first.
 _PATH = (

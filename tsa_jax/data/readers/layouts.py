@@ -5,8 +5,10 @@ import os
 import pathlib
 from collections.abc import Sequence
 
-from tsa_jax.data.examples import Contents
-from tsa_jax.data.images import has_image_name
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.images.examples import Contents
+from tsa_jax.data.images.image_files import has_image_name
+from tsa_jax.data.images.splits import split_named
 from tsa_jax.data.readers import (
     archives,
     class_folders,
@@ -20,8 +22,6 @@ from tsa_jax.data.readers import (
 )
 from tsa_jax.data.readers.folders import Images
 from tsa_jax.data.readers.trees import Tree
-from tsa_jax.data.splits import split_named
-from tsa_jax.errors import UserError
 
 _STRAY_IMAGES = 5  # A release that is packed in arrays or archives may come with a few previews.
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tsa_jax.data.examples import Contents, Example
+from tsa_jax.data.images.examples import Contents, Example
 from tsa_jax.data.readers import folders
 from tsa_jax.data.readers.folders import Images
 from tsa_jax.data.readers.trees import Tree

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsa_jax.data.examples import Contents, Example
-from tsa_jax.data.messages import reason, some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason, some
+from tsa_jax.data.images.examples import Contents, Example
+from tsa_jax.data.images.splits import UNSPLIT, check_disjoint, split_named
 from tsa_jax.data.readers import pickles
 from tsa_jax.data.readers.trees import File, Parts, Tree, describe
-from tsa_jax.data.splits import UNSPLIT, check_disjoint, split_named
-from tsa_jax.errors import UserError
 
 SUFFIXES = (".pkl", ".pickle", ".npz", ".hdf5", ".h5")
 _COMPANIONS = ("images_png.pkl", "images.npz")  # In order of preference.

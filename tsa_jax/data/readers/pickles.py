@@ -14,9 +14,9 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from tsa_jax.core.errors import UserError
 from tsa_jax.data.readers.trees import File, describe
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.io.files import cache_root
 
 _SPILL_BYTES = 1024
 

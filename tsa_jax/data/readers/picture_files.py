@@ -7,9 +7,9 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tsa_jax.data.messages import reason
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason
 from tsa_jax.data.readers import trees
-from tsa_jax.errors import UserError
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -9,14 +9,14 @@ import os
 import re
 from typing import NamedTuple
 
-from tsa_jax.data.examples import Contents, Example
-from tsa_jax.data.messages import some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import some
+from tsa_jax.data.images.examples import Contents, Example
+from tsa_jax.data.images.splits import check_disjoint, split_mentioned, split_named, split_titled
 from tsa_jax.data.readers import folders
 from tsa_jax.data.readers.folders import Images
-from tsa_jax.data.readers.text import composed, decode_text
 from tsa_jax.data.readers.trees import File, Parts, Tree
-from tsa_jax.data.splits import check_disjoint, split_mentioned, split_named, split_titled
-from tsa_jax.errors import UserError
+from tsa_jax.io.text import composed, decode_text
 
 SUFFIXES = (".txt", ".lst", ".list")
 _MAX_BYTES = 2**28

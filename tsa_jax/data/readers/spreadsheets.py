@@ -11,11 +11,11 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tsa_jax.data.messages import notice, reason, some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import notice, reason, some
 from tsa_jax.data.readers import grids, workbooks
 from tsa_jax.data.readers.grids import Frame
-from tsa_jax.data.readers.text import decode_text
-from tsa_jax.errors import UserError
+from tsa_jax.io.text import decode_text
 
 Series = Any
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsa_jax.data import copies
-from tsa_jax.data.examples import Example, decode_all
-from tsa_jax.data.messages import notice, some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import notice, some
+from tsa_jax.data.images import copies
+from tsa_jax.data.images.examples import Example, decode_all
+from tsa_jax.data.images.splits import UNSPLIT, split_named
+from tsa_jax.data.images.spool import Spool
 from tsa_jax.data.readers import archives, class_folders, folders, trees
-from tsa_jax.data.splits import UNSPLIT, split_named
-from tsa_jax.data.spool import Spool
-from tsa_jax.errors import UserError
 
 
 class Support(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from tsa_jax.data.examples import Contents, Example
-from tsa_jax.data.messages import reason, some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason, some
+from tsa_jax.data.images.examples import Contents, Example
+from tsa_jax.data.images.splits import UNSPLIT
 from tsa_jax.data.readers import trees
-from tsa_jax.data.splits import UNSPLIT
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.io.files import cache_root
 
 PREFIX = "tfds:"
 _NAME = re.compile(r"(?P<builder>\w+)(?:/(?P<config>[\w.-]+))?(?::(?P<version>\d+\.\d+\.\d+))?")

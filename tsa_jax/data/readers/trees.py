@@ -7,10 +7,10 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import IO, NamedTuple
 
-from tsa_jax.data.messages import reason
-from tsa_jax.data.readers.text import composed
-from tsa_jax.errors import UserError
-from tsa_jax.files import cache_root
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason
+from tsa_jax.io.files import cache_root
+from tsa_jax.io.text import composed
 
 Parts = tuple[str, ...]
 """A path within a tree."""

@@ -3,10 +3,10 @@
 import pathlib
 from typing import Any
 
-from tsa_jax.data.messages import notice, some
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import notice, some
 from tsa_jax.data.readers import grids
 from tsa_jax.data.readers.grids import Frame
-from tsa_jax.errors import UserError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _EXACT_INTEGERS = 2**53  # A workbook stores every number as a float64.

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
+from tsa_jax.core.padding import blank, mean_of_rows
+from tsa_jax.core.types import Array
 from tsa_jax.models.cpu import convolution, pooling
 from tsa_jax.models.cpu.locality import stored, sum_chunks
 from tsa_jax.models.cpu.primitives import Linear, linear, opaque, vary_together
-from tsa_jax.padding import blank, mean_of_rows
-from tsa_jax.types import Array
 
 _CORNERS = list(itertools.product((0, 1), repeat=2))
 _SMALL_MAP = 100_000  # A map of fewer numbers stays in cache, and is quicker to compile.

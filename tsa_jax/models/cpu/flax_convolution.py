@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from tsa_jax import formulations
+from tsa_jax.core import formulations
 from tsa_jax.models.cpu.convolution import convolve_on_cpu
 
 

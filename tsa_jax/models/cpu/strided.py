@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from tsa_jax import target
+from tsa_jax.core import target
 
 
 class Conv(nn.Module):

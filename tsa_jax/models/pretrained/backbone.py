@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.types import PyTree
+from tsa_jax.core.types import PyTree
 
 Edit = Callable[[int, str, jax.Array], jax.Array]
 """`(block, site, activations) -> activations`: where an adapter enters a frozen block."""

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import PyTree
 from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
-from tsa_jax.types import PyTree
 
 
 class Patches(NamedTuple):

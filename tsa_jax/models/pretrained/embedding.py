@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 import numpy as np
 
-from tsa_jax import rehearsal, target
-from tsa_jax.types import PyTree
+from tsa_jax.core import rehearsal, target
+from tsa_jax.core.types import PyTree
 
 # A CPU is fastest when a batch's activations fit its cache; an accelerator needs more to do.
 _CPU_PIXELS, _ACCELERATOR_PIXELS = 224 * 224, 32 * 224 * 224

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.data.photos import resized
+from tsa_jax.core.types import Array
+from tsa_jax.data.images.photos import resized
 from tsa_jax.models.pretrained.backbone import Backbone
 from tsa_jax.models.pretrained.embedding import Embedder
 from tsa_jax.models.pretrained.loading import Pretrained
-from tsa_jax.types import Array
 
 MAP = "map"
 _MAP_SIDE = 4

@@ -11,12 +11,12 @@ import flax.errors
 import jax
 import numpy as np
 
-from tsa_jax.data.images import MAX_IMAGE_SIZE
-from tsa_jax.data.messages import reason, some
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason, some
+from tsa_jax.core.types import PyTree
+from tsa_jax.data.images.image_files import MAX_IMAGE_SIZE
 from tsa_jax.models.pretrained import dinov2, hub, residual
 from tsa_jax.models.pretrained.backbone import IMAGENET_SCALE, Backbone, InputScale
-from tsa_jax.types import PyTree
 
 DEFAULT = "dinov2_small"
 IMAGE_SIZE = 224  # What both families were trained on.

@@ -12,9 +12,9 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from tsa_jax.errors import UserError
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import PyTree
 from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
-from tsa_jax.types import PyTree
 
 # The blocks of each stage, and whether they are bottlenecks.
 SIZES = {

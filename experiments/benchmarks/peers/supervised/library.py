@@ -14,10 +14,10 @@ from experiments.benchmarks.peers.supervised.problem import (
     Supervised,
 )
 from tsa_jax.cli import runtime
+from tsa_jax.core.types import Batch
 from tsa_jax.models import ConvNet
-from tsa_jax.recipes import warming
+from tsa_jax.training import supervised
 from tsa_jax.training.updates import Update, meta_update
-from tsa_jax.types import Batch
 
 _PLACES = library.PLACES | {f"scale{i}": (f"block{i}", "norm_scale") for i in range(4)}
 
@@ -28,7 +28,7 @@ def _update(variant: str, problem: Supervised, optimizer: optax.GradientTransfor
     def network(outputs: int | None) -> ConvNet:
         return ConvNet(outputs, problem.filters, 4, "mean", True, dtype, widening=problem.widening)
 
-    return meta_update(warming.classifier(network, CLASSES), optimizer)
+    return meta_update(supervised.classifier(network, CLASSES), optimizer)
 
 
 def meta_gradient(variant: str, problem: Supervised, batch: Groups) -> Weights:
@@ -45,6 +45,6 @@ def meta_gradient(variant: str, problem: Supervised, batch: Groups) -> Weights:
 def run(variant: str, problem: Supervised, batches: list[Groups], steps: int, pause: Pause) -> None:
     """Trains in turns of `steps` steps until `pause` ends the process. Samples its own batches."""
     runtime.prepare()
-    update = _update(variant, problem, warming.optimizer(LEARNING_RATE, muon_rate=0))
+    update = _update(variant, problem, supervised.optimizer(LEARNING_RATE, muon_rate=0))
     params = library.nest(problem.weights(np.float32), _PLACES)
     library.take_turns(update, params, problem.source(), problem.groups, steps, pause)

@@ -58,7 +58,7 @@ class Supervised:
     def source(self) -> Any:
         """Shifted and mirrored noise, from the library's sampler."""
         from tsa_jax.data import dataset_from_arrays
-        from tsa_jax.tasks.supervised import LabelledImages
+        from tsa_jax.data.images.labelled_batches import LabelledImages
 
         labels = np.repeat(np.arange(CLASSES), 40)
         images = np.random.default_rng(0).integers(0, 256, (len(labels), SIZE, SIZE, 3), np.uint8)

@@ -1,1 +1,0 @@
-"""The commands behind the paper's tables and figures."""

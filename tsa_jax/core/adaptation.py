@@ -1,0 +1,110 @@
+"""Differentiable gradient descent: the inner loop of every MAML-like method."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from tsa_jax.core import varying
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.losses import scalar_loss
+from tsa_jax.core.types import PyTree
+
+
+def adapt(
+    loss_fn: Callable[..., Any],
+    params: PyTree,
+    batch: Any,
+    *,
+    steps: int | jax.Array,
+    learning_rate: PyTree = None,
+    first_order: bool = False,
+    clip: float | None = None,
+    remat: bool = False,
+    optimizer: optax.GradientTransformation | None = None,
+    key: jax.Array | None = None,
+    trajectory: bool = False,
+) -> PyTree:
+    """Takes `steps` steps of gradient descent on `loss_fn(params, batch)`.
+
+    Under `pmap` or `shard_map`, each device descends its own loss, as it would under `jit`.
+
+    Args:
+        loss_fn: `(params, batch) -> scalar`; with a `key`, `(params, batch, key) -> scalar`.
+            It may return a pair `(scalar, aux)`, whose `aux` is ignored.
+        params: Where to start; any pytree of floating-point arrays.
+        batch: Passed to `loss_fn` unchanged.
+        steps: How many steps. It may be traced where the result is not differentiated.
+        learning_rate: A scalar, or a pytree like `params` of rates that broadcast to its leaves.
+            With an `optimizer` it is optional, and multiplies that optimizer's updates.
+        first_order: Treat each inner gradient as a constant when differentiating the result.
+        clip: Clip each element of each inner gradient to `[-clip, clip]`.
+        remat: Recompute each step in the backward pass instead of storing its activations.
+        optimizer: An Optax optimizer, started afresh, to use in place of plain descent.
+        key: Step `i` gives `loss_fn` the key `jax.random.fold_in(key, i)`.
+        trajectory: Also return the parameters after 0, 1, ..., `steps` steps, stacked.
+
+    Returns:
+        The adapted parameters, differentiable in `params` and `learning_rate`; or, with
+        `trajectory`, the pair of them and that stack.
+    """
+    if isinstance(steps, int) and steps < 0:
+        raise UserError(f"steps must be 0 or more, not {steps}.")
+    if learning_rate is None and optimizer is None:
+        raise UserError("adapt needs a learning_rate or an optimizer.")
+    if trajectory and isinstance(steps, jax.core.Tracer):
+        raise UserError("A trajectory has one entry a step, so its steps cannot be traced.")
+    rates = 1.0 if learning_rate is None else learning_rate
+    if jax.tree_util.treedef_is_leaf(jax.tree.structure(rates)):
+        rates = jax.tree.map(lambda _: rates, params)
+
+    def step(index: jax.Array, carry: PyTree) -> PyTree:
+        current, state = carry
+        keys = () if key is None else (jax.random.fold_in(key, index),)
+
+        def objective(params: PyTree) -> jax.Array:
+            return scalar_loss(loss_fn(params, batch, *keys))
+
+        value, grads = varying.value_and_grad(objective)(current)
+        if first_order:
+            value, grads = jax.lax.stop_gradient((value, grads))
+        if clip is not None:
+            grads = jax.tree.map(lambda g: jnp.clip(g, -clip, clip), grads)
+        if optimizer is None:
+            return jax.tree.map(lambda p, rate, g: p - rate * g, current, rates, grads), state
+        updates, state = _update(optimizer, grads, state, current, value=value, value_fn=objective)
+        return optax.apply_updates(current, jax.tree.map(jnp.multiply, rates, updates)), state
+
+    body = jax.checkpoint(step, prevent_cse=False) if remat else step
+    start = params, None if optimizer is None else optimizer.init(params)
+    if not trajectory:
+        return varying.fori_loop(0, steps, body, start)[0]
+    start = varying.loop_start(lambda carry: body(jnp.zeros((), int), carry), start)
+    (end, _), path = jax.lax.scan(lambda at, i: (body(i, at), at[0]), start, jnp.arange(steps))
+    return end, jax.tree.map(lambda before, last: jnp.concatenate([before, last[None]]), path, end)
+
+
+def _update(optimizer: Any, grads: PyTree, state: PyTree, params: PyTree, **extra: Any) -> PyTree:
+    """The optimizer's own update, with a derivative that is finite where a gradient is zero.
+
+    Adam and its kin take the root of a squared gradient, whose derivative at zero is NaN. So the
+    derivative is taken a hair away from zero, where it has all but reached its limit.
+    """
+
+    def update(grads: PyTree) -> PyTree:
+        general = optax.with_extra_args_support(optimizer)
+        return general.update(grads, state, params, grad=grads, **extra)
+
+    def off_zero(g: jax.Array) -> jax.Array:
+        hair = float(jnp.finfo(g.dtype).tiny) ** 0.4  # Its square, damped, does not underflow.
+        return g + jnp.where(jnp.abs(g) < hair, 2 * hair, 0).astype(g.dtype)
+
+    def splice(value: Any, smooth: Any) -> Any:
+        if not jnp.issubdtype(jnp.result_type(value), jnp.inexact):
+            return value
+        change = smooth - jax.lax.stop_gradient(smooth)
+        return jax.lax.stop_gradient(value) + jnp.where(jnp.isfinite(smooth), change, 0)
+
+    return jax.tree.map(splice, update(grads), update(jax.tree.map(off_zero, grads)))

@@ -1,0 +1,44 @@
+"""Which of several ways to compute the same convolutional network is traced."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+from tsa_jax.core import target
+from tsa_jax.core.settings import Setting
+
+NAMES = ("cpu", "plain", "pooled", "products", "channels")
+SETTING = Setting(
+    "formulation",
+    "auto",
+    "How convolutional networks are computed; auto is cpu on a CPU, and pooled elsewhere.",
+    ("auto", *NAMES),
+)
+
+_chosen = jax.make_user_context("auto")  # A part of the key of JAX's caches.
+
+
+def current() -> str:
+    """One of `NAMES`."""
+    if _chosen.value != "auto":
+        return str(_chosen.value)
+    return "cpu" if target.platform() == "cpu" else "pooled"
+
+
+@contextlib.contextmanager
+def formulation(name: str | None) -> Iterator[None]:
+    """Computes convolutional networks in another way, with the same values and derivatives.
+
+    It holds for the whole process, and also for functions that were compiled before. Parameters
+    and stored models do not depend on it.
+
+    Args:
+        name: `auto`, `cpu`, `plain`, `pooled`, `products` or `channels`; None changes nothing.
+    """
+    before = _chosen.get_global()
+    _chosen.set_global(before if name is None else SETTING.check(name))
+    try:
+        yield
+    finally:
+        _chosen.set_global(before)

@@ -1,0 +1,1 @@
+"""Image datasets, their cache, and the episodes and batches drawn from them."""

@@ -1,0 +1,59 @@
+"""Random flips and shifts of uint8 images, and their conversion to network inputs."""
+
+import numpy as np
+
+from tsa_jax.data import draws
+
+
+def to_inputs(images: np.ndarray) -> np.ndarray:
+    """uint8 pixels as float32 in [0, 1]."""
+    inputs = images.astype(np.float32)
+    inputs /= 255
+    return inputs
+
+
+def reach_of(size: int) -> int:
+    """The most pixels that an image is shifted by, each way."""
+    return size // 8
+
+
+def draw_flips(keys: np.ndarray) -> np.ndarray:
+    """True for each key with probability ½."""
+    return keys < np.uint64(1 << 63)
+
+
+def draw_moves(
+    keys: np.ndarray, size: int, mirror: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each key, whether to flip, and the top and the left of a window on the padded image."""
+    top, left = (draws.below(draws.nth(keys, i), 2 * reach_of(size) + 1, np.int32) for i in (0, 1))
+    return draw_flips(draws.nth(keys, 2)) if mirror else np.zeros(keys.shape, bool), top, left
+
+
+def flip(images: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """Mirrors those of `images [..., H, W, 3]` that are `chosen [...]`."""
+    images = images.copy()
+    images[chosen] = images[chosen].take(np.arange(images.shape[-2])[::-1], axis=-2)
+    return images
+
+
+def shift_and_flip(images: np.ndarray, keys: np.ndarray, mirror: bool) -> np.ndarray:
+    """Moves each image by up to an eighth of its size each way, and flips it if `mirror`.
+
+    The gap is filled by reflection where mirroring is harmless, and otherwise with the edge
+    pixels: a reflection would add strokes to a character.
+    """
+    size = images.shape[-2]
+    reach, (flipped, top, left) = reach_of(size), draw_moves(keys.ravel(), size, mirror)
+    flat = images.reshape(-1, size, size, 3)
+    if mirror:
+        flat = flip(flat, flipped)
+    border = np.pad(np.arange(size), reach, mode="reflect" if mirror else "edge")
+    # Whole rows are gathered, then cut from a view of the padded width: both copy long runs.
+    each = np.arange(len(flat))
+    wide = flat[each[:, None], border[top[:, None] + np.arange(size)]]
+    wide = np.concatenate(
+        [wide.take(border[:reach], axis=2), wide, wide.take(border[reach + size :], axis=2)], axis=2
+    ).reshape(len(flat), size, 3 * len(border))
+    windows = np.lib.stride_tricks.sliding_window_view(wide, 3 * size, axis=2)
+    return windows[each, :, 3 * left].reshape(images.shape)

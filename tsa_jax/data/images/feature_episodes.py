@@ -1,0 +1,83 @@
+"""Image episodes with a frozen network's features in place of the pixels."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tsa_jax.data.images.dataset import ImageDataset
+from tsa_jax.data.images.episode_indices import Episode, Gathering, Picks
+from tsa_jax.data.images.episodes import ImageTasks
+from tsa_jax.data.images.example_store import Shelf
+
+Rows = dict[str, np.ndarray]
+"""Features by name, each with a first axis of images."""
+
+
+class FeatureTasks(ImageTasks):
+    """The episodes that `ImageTasks` draws, whose inputs are dicts of features. None is augmented.
+
+    Args:
+        embed: `(dataset, split) -> features` of every image, one class after another. It is
+            called once for each dataset, when a split is first used.
+        options: As `ImageTasks` takes them.
+
+    Attributes:
+        seconds: The time spent in `embed` so far.
+    """
+
+    def __init__(
+        self,
+        datasets: ImageDataset | Sequence[ImageDataset],
+        embed: Callable[[ImageDataset, str], Rows],
+        **options: Any,
+    ) -> None:
+        super().__init__(datasets, **options)
+        self._embed, self.seconds = embed, 0.0
+        self._held: dict[str, Rows] = {}
+
+    def features(self, split: str) -> Rows:
+        """Every image of a split. Classes follow each other as `classes` numbers them."""
+        if split not in self._held:
+            began = time.monotonic()
+            parts = [self._embed(dataset, split) for dataset in self.datasets]
+            self.seconds += time.monotonic() - began
+            self._held[split] = {
+                name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])
+            }
+        return self._held[split]
+
+    def counts(self, split: str) -> np.ndarray:
+        """The images of each class in `features`."""
+        return np.concatenate([dataset.counts(split) for dataset in self.datasets])
+
+    def _inputs(self, split: str, indices: np.ndarray) -> tuple[Rows, Rows]:
+        support, query = np.split(self._rows(split, indices), [self.ways * self.shots], axis=1)
+        return self._take(split, support), self._take(split, query)
+
+    def _gathering(self, split: str) -> Gathering:
+        def pick(indices: np.ndarray) -> Picks:
+            return Picks(self._rows(split, indices), None, self._varying_shots(split, indices))
+
+        self.check([split])
+        take = functools.partial(self._take, split)
+        shelf = Shelf(self, split, int(self.counts(split).sum()), take)
+        return Gathering(shelf, pick, Episode(self.ways, self.shots, self.queries, None))
+
+    def _take(self, split: str, rows: np.ndarray) -> Rows:
+        return {name: x.take(rows, 0) for name, x in self.features(split).items()}
+
+    def _rows(self, split: str, indices: np.ndarray) -> np.ndarray:
+        """Where in `features` each task's examples are."""
+        rows = np.empty((len(indices), (self.shots + self.queries) * self.ways), np.int32)
+        first = 0
+        for domain, dataset in enumerate(self.datasets):
+            chosen, counts = indices % len(self.datasets) == domain, dataset.counts(split)
+            if chosen.any():
+                classes, positions = self._places(dataset, split, indices[chosen])
+                starts = first + np.cumsum(counts) - counts
+                rows[chosen] = (starts[classes] + positions).reshape(-1, rows.shape[1])
+            first += counts.sum()
+        return rows

@@ -1,0 +1,157 @@
+"""Ordinary labelled batches of the training classes, for a supervised warm start."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Batch
+from tsa_jax.data import draws
+from tsa_jax.data.images import augment, example_store
+from tsa_jax.data.images.dataset import ImageDataset, as_mixture
+from tsa_jax.data.images.episode_indices import Gathering, Labelled, Picks, Pixels
+
+
+class _Drawn(NamedTuple):
+    """The places of some batches that one dataset fills, and for each what goes there."""
+
+    chosen: np.ndarray
+    classes: np.ndarray
+    positions: np.ndarray
+    augment_keys: np.ndarray
+    labels: np.ndarray
+
+
+class LabelledImages:
+    """Numbered batches of shifted and mirrored training images, with their class numbers.
+
+    The datasets take turns to fill the places of a batch. Each is gone through in epochs, every
+    image once in a fresh order. Batch `i` depends on the seed and `i` alone.
+
+    Attributes:
+        num_classes: The training classes of all datasets, numbered one dataset after another.
+    """
+
+    domains = ("all",)
+
+    def __init__(
+        self, datasets: ImageDataset | Sequence[ImageDataset], *, batch: int, seed: int = 0
+    ) -> None:
+        self.datasets, self.batch, self.seed = as_mixture(datasets), batch, seed
+        if batch < 1:
+            raise UserError(f"batch must be at least 1, not {batch}.")
+        for dataset in self.datasets:
+            if not dataset.classes("train"):
+                raise UserError(f"{dataset.name} has no training classes. Add a train split.")
+        self._offsets = np.cumsum([0] + [len(d.classes("train")) for d in self.datasets])
+        self.num_classes = int(self._offsets[-1])
+        self._order = functools.lru_cache(2 * len(self.datasets))(self._shuffle)
+
+    def sample(self, split: str, indices: np.ndarray) -> Batch:
+        """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32 class numbers."""
+        return _sample(self, _places(split, indices, self.batch))
+
+    def _gathering(self, split: str) -> Gathering:
+        return _gathering(self, split)
+
+    def _draw(self, places: np.ndarray) -> Iterator[_Drawn]:
+        for domain in range(len(self.datasets)):
+            chosen = places % len(self.datasets) == domain
+            classes, positions = self._examples(domain, places[chosen] // len(self.datasets))
+            keys = draws.keys(places[chosen], self.seed, "labelled")
+            yield _Drawn(chosen, classes, positions, keys, classes + self._offsets[domain])
+
+    def _examples(self, domain: int, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The class, and the position within it, that a dataset gives at each of its turns."""
+        counts = self.datasets[domain].counts("train")
+        ends = np.cumsum(counts)
+        epochs, examples = np.divmod(turns, ends[-1])
+        for epoch in np.unique(epochs):
+            now = epochs == epoch
+            examples[now] = self._order(domain, int(epoch))[examples[now]]
+        classes = np.searchsorted(ends, examples, side="right")
+        return classes, examples - (ends - counts)[classes]
+
+    def _shuffle(self, domain: int, epoch: int) -> np.ndarray:
+        examples = np.arange(self.datasets[domain].size("train"))
+        return np.argsort(draws.keys(examples, self.seed, "epoch", domain, epoch))
+
+
+class PooledImages:
+    """Batches like `LabelledImages`'s, of classes in proportion to their places in a list.
+
+    Args:
+        pool: Training classes, numbered one dataset after another. They may repeat, and -1,
+            which marks padding, is passed over.
+
+    Attributes:
+        num_classes: The distinct classes of `pool`. Targets number them in order.
+    """
+
+    domains = ("all",)
+
+    def __init__(
+        self, datasets: Sequence[ImageDataset], pool: np.ndarray, *, batch: int, seed: int = 0
+    ) -> None:
+        self.datasets, self.batch, self.seed = as_mixture(datasets), batch, seed
+        pool = np.ravel(pool)
+        self._classes, self._pool = np.unique(pool[pool >= 0], return_inverse=True)
+        self._offsets = np.cumsum([0] + [len(d.classes("train")) for d in self.datasets])
+        self.num_classes = len(self._classes)
+
+    def sample(self, split: str, indices: np.ndarray) -> Batch:
+        """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32."""
+        return _sample(self, _places(split, indices, self.batch))
+
+    def _gathering(self, split: str) -> Gathering:
+        return _gathering(self, split)
+
+    def _draw(self, places: np.ndarray) -> Iterator[_Drawn]:
+        keys = draws.split(draws.keys(places, self.seed, "pooled"), 3)
+        labels = self._pool[(draws.uniform(keys[..., 0]) * len(self._pool)).astype(np.int64)]
+        numbers = self._classes[labels]
+        for domain, dataset in enumerate(self.datasets):
+            first, end = self._offsets[domain : domain + 2]
+            chosen = (first <= numbers) & (numbers < end)
+            classes, (_, image_keys, augment_keys) = numbers[chosen] - first, keys[chosen].T
+            positions = draws.uniform(image_keys) * dataset.counts("train")[classes]
+            yield _Drawn(chosen, classes, positions.astype(np.int64), augment_keys, labels[chosen])
+
+
+def _sample(source: LabelledImages | PooledImages, places: np.ndarray) -> Batch:
+    size = source.datasets[0].image_size
+    images = np.empty((*places.shape, size, size, 3), np.uint8)
+    labels = np.empty(places.shape, np.int32)
+    for dataset, drawn in zip(source.datasets, source._draw(places), strict=True):
+        taken = dataset.take("train", drawn.classes, drawn.positions)
+        images[drawn.chosen] = augment.shift_and_flip(taken, drawn.augment_keys, dataset.mirror)
+        labels[drawn.chosen] = drawn.labels
+    return Batch(augment.to_inputs(images), labels)
+
+
+def _gathering(source: LabelledImages | PooledImages, split: str) -> Gathering:
+    datasets, size = source.datasets, source.datasets[0].image_size
+    pixels = Pixels(size, augment.reach_of(size))
+
+    def pick(indices: np.ndarray) -> Picks:
+        places = _places(split, indices, source.batch)
+        rows, labels = np.empty((2, *places.shape), np.int32)
+        moves = pixels.unmoved(places.shape)
+        for domain, drawn in enumerate(source._draw(places)):
+            starts, turns = example_store.on_shelf(datasets, domain, "train", drawn.classes)
+            rows[drawn.chosen], labels[drawn.chosen] = starts + drawn.positions, drawn.labels
+            mirror = datasets[domain].mirror
+            each = augment.draw_moves(drawn.augment_keys, size, mirror)
+            moves[drawn.chosen] = pixels.move(turns, *each, reflect=mirror)
+        return Picks(rows, moves, labels)
+
+    return Gathering(example_store.image_shelf(datasets, "train"), pick, Labelled(pixels))
+
+
+def _places(split: str, indices: np.ndarray, batch: int) -> np.ndarray:
+    """A number for each image of these batches, `[len(indices), batch]`."""
+    if split != "train":
+        raise UserError(f"Labelled batches hold training classes only, not {split!r}.")
+    return np.atleast_1d(indices).astype(np.int64)[:, None] * batch + np.arange(batch)

@@ -1,0 +1,79 @@
+"""Photos for a pretrained network: whole, in their own proportions, and held on disk."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tsa_jax.core.errors import UserError
+from tsa_jax.data.images import pictures
+from tsa_jax.data.images.copies import image_hash
+from tsa_jax.data.images.examples import Example, Tally, decoded
+from tsa_jax.data.images.pictures import Lost, Picture
+
+# Chosen on validation classes: see docs/pretrained.md. The radius is in the source's pixels.
+_BLURRY, _RADIUS, _PERCENT = 4, 4 / 7, 60
+
+
+def fitted_shape(height: int, width: int, size: int, step: int) -> tuple[int, int]:
+    """Sides that are multiples of `step`, in about these proportions, with at most `size`² area."""
+    cells = (size // step) ** 2
+    short = max(1, round(math.sqrt(cells * min(height, width) / max(height, width))))
+    long = min(cells // short, round(short * max(height, width) / min(height, width)))
+    return (short * step, long * step) if height <= width else (long * step, short * step)
+
+
+def resized(image: Any, width: int, height: int) -> np.ndarray:
+    """A PIL image's RGB pixels at that size. One that is much enlarged is sharpened too."""
+    from PIL import Image, ImageFilter
+
+    factor = min(width / image.width, height / image.height)
+    if factor <= _BLURRY:
+        return np.asarray(image.resize((width, height), Image.Resampling.BICUBIC).convert("RGB"))
+    large = image.convert("RGB").resize((width, height), Image.Resampling.LANCZOS)
+    return np.asarray(large.filter(ImageFilter.UnsharpMask(_RADIUS * factor, _PERCENT, 0)))
+
+
+class Photos:
+    """Decodes every example at once, so that a bad file is found before any slow work.
+
+    Iterating gives the pixels of those that could be read.
+
+    Attributes:
+        examples: Those that could be read.
+        hashes: Of their pixels.
+        skipped: By name, why each of the others could not.
+        tally: What the user should be told about them.
+    """
+
+    def __init__(self, examples: Iterable[Example], size: int, step: int, bits: int | None) -> None:
+        self.examples: list[Example] = []
+        self.hashes: list[int] = []
+        self.skipped: dict[str, str] = {}
+        self.tally, self._step = Tally(), step
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        for example, picture in decoded(examples, size, bits, self._fitted):
+            if isinstance(picture, UserError):
+                self.skipped[example.name] = str(picture)
+                continue
+            self.tally.add(example, picture)
+            self.examples.append(example)
+            self.hashes.append(int.from_bytes(image_hash(picture.image.tobytes()), "little"))
+            np.save(self._file, picture.image)
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        self._file.seek(0)
+        return (np.load(self._file) for _ in self.examples)
+
+    def _fitted(self, source: Any, size: int, name: str, bits: int | None) -> Picture:
+        image, peak, lost = pictures.read(source, name, bits, 2 * size)
+        height, width = fitted_shape(image.height, image.width, size, self._step)
+        pixels = resized(image, width, height)
+        return Picture(pixels, peak, tuple(x for x in lost if x is not Lost.STRIP))

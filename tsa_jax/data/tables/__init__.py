@@ -1,0 +1,1 @@
+"""Reading a table's columns, and the episodes drawn from its rows."""

@@ -1,0 +1,179 @@
+"""A lock for storage that has none: a file that its holder keeps rewriting.
+
+It needs only that a listing shows every file written before it, which buckets promise. No two
+clocks are compared: a holder is dead once a newcomer has watched its file stand still for the
+time that the file itself states.
+
+A file is named `TURN-RANDOM.json`. A newcomer writes the next turn's and then looks at the others;
+a holder rewrites its own and then looks for a later one. So if the two race, at least one sees the
+other, and gives way. The last file stays behind, marked as free, so that a turn is never reused.
+"""
+
+import contextlib
+import errno
+import json
+import logging
+import math
+import os
+import pathlib
+import random
+import re
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+
+from tsa_jax.core.errors import UserError
+from tsa_jax.io import files
+
+FOLDER, FORMAT_VERSION = ".lease", 1
+NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # How mounts refuse `flock`.
+_SECONDS, _BEATS = "30", 6  # How long a silent holder is waited for, and its writes in that time.
+_NAME = re.compile(r"\d+-\w+\.json")
+_log = logging.getLogger(__name__)
+
+
+class Taken(UserError):
+    """Another live run has the directory."""
+
+    def __init__(self, directory: pathlib.Path, holder: str = "") -> None:
+        super().__init__(
+            f"Another run{f' ({holder})' if holder else ''} is using {directory}. Wait for it, or "
+            "use another --workdir."
+        )
+
+
+@contextlib.contextmanager
+def held(directory: pathlib.Path) -> Iterator[None]:
+    """Takes the directory. If another run takes it over meanwhile, any write there raises."""
+    lease, ended = _Lease(directory), threading.Event()
+    lease.take()
+
+    def keep() -> None:
+        with contextlib.suppress(UserError):  # The next write will raise it again.
+            while not ended.wait(lease.seconds / _BEATS):
+                with contextlib.suppress(OSError):
+                    lease.renew()
+
+    keeper = threading.Thread(target=keep, daemon=True)
+    keeper.start()
+    try:
+        with files.guarded(directory, lease.confirm):
+            yield
+    finally:
+        ended.set()
+        keeper.join()
+        with contextlib.suppress(OSError):  # It will run out instead.
+            lease.release()
+
+
+class _Lease:
+    def __init__(self, directory: pathlib.Path) -> None:
+        self.directory, self.folder, self.seconds = directory, directory / FOLDER, _seconds()
+        self._name, self._beat, self._lost = "", 0, False
+        self._renewed, self._turns = -math.inf, threading.Lock()
+
+    def take(self) -> None:
+        """Waits until the last holder is known to be gone, or raises `Taken`."""
+        while True:
+            before = self._others()
+            if not self._outlast(before):
+                continue
+            turn = 1 + max(map(_turn, before), default=0)
+            self._name, began = f"{turn}-{uuid.uuid4().hex}.json", _now()
+            self._write(self.seconds)
+            if self._others() == before:
+                break
+            (self.folder / self._name).unlink(missing_ok=True)
+            time.sleep(random.SystemRandom().uniform(0, self.seconds / _BEATS))
+        self._renewed = began
+        for name in before:
+            (self.folder / name).unlink(missing_ok=True)
+
+    def renew(self, unless_newer: float = 0) -> None:
+        """Rewrites the file, unless that was done in the last `unless_newer` seconds."""
+        if not self._lost and 0 <= _now() - self._renewed < unless_newer:
+            return
+        with self._turns:
+            if not self._lost:
+                began = _now()
+                self._write(self.seconds)
+                self._lost = any(_turn(name) > _turn(self._name) for name in self._names())
+                self._renewed = began
+        if self._lost:
+            raise UserError(
+                f"Another run took over {self.directory} while this one was suspended or cut off. "
+                "This one has stopped writing there."
+            )
+
+    def confirm(self) -> None:
+        """Raises unless the lease will last for at least half its time."""
+        self.renew(unless_newer=self.seconds / 2)
+
+    def release(self) -> None:
+        if self._lost:
+            (self.folder / self._name).unlink(missing_ok=True)
+        else:
+            self._write(0)
+
+    def _write(self, seconds: float) -> None:
+        self._beat += 1
+        holder = f"process {os.getpid()} on {socket.gethostname()}"
+        record = {"format_version": FORMAT_VERSION, "holder": holder, "seconds": seconds}
+        files.replace(self.folder / self._name, json.dumps(record | {"beat": self._beat}).encode())
+
+    def _names(self) -> list[str]:
+        names = (path.name for path in self.folder.glob("*.json"))
+        return [name for name in names if _NAME.fullmatch(name) and name != self._name]
+
+    def _others(self) -> dict[str, bytes]:
+        found = {}
+        for name in self._names():
+            with contextlib.suppress(FileNotFoundError):
+                found[name] = (self.folder / name).read_bytes()
+        return found
+
+    def _outlast(self, before: dict[str, bytes]) -> bool:
+        """Whether the files stay as they are for their time. Raises if one is being renewed."""
+        wait = max((self._terms(content)[0] for content in before.values()), default=0)
+        if wait:
+            _log.warning("Waiting up to %g s to see whether %s is in use.", wait, self.directory)
+        deadline = time.monotonic() + wait
+        while time.monotonic() < deadline:
+            time.sleep(wait / _BEATS / 4)
+            if (now := self._others()) != before:
+                for name in now.keys() & before.keys():
+                    seconds, holder = self._terms(now[name])
+                    if seconds and now[name] != before[name]:
+                        raise Taken(self.directory, holder)
+                return False
+        return True
+
+    def _terms(self, content: bytes) -> tuple[float, str]:
+        """A file's time and holder. A damaged one gets this run's time."""
+        try:
+            record = json.loads(content)
+            newer = record["format_version"] > FORMAT_VERSION
+            terms = (0.0, "") if newer else (float(record["seconds"]), str(record["holder"]))
+        except (ValueError, KeyError, TypeError):
+            return self.seconds, ""
+        if newer:
+            raise UserError(f"{self.folder} was written by a newer tsa-jax. Upgrade to use it.")
+        return terms
+
+
+def _turn(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _now() -> float:
+    return time.time()  # The monotonic clock stops while a machine sleeps.
+
+
+def _seconds() -> float:
+    text = os.environ.get("TSA_JAX_LEASE_SECONDS") or _SECONDS
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UserError(f"TSA_JAX_LEASE_SECONDS must be a number above 0, not {text!r}.")

@@ -1,0 +1,247 @@
+"""A run's directory: what it holds, who may write there, and which settings it belongs to."""
+
+import contextlib
+import logging
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tsa_jax.core import parallel
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import PyTree
+from tsa_jax.io import lease, model_file
+from tsa_jax.io.checkpoints import Checkpoints
+from tsa_jax.io.files import as_path, is_url, remove_tree, write_atomically
+from tsa_jax.io.flag_file import flag_file
+from tsa_jax.io.metrics_log import METRICS, MetricsLog
+from tsa_jax.io.model_file import StoredModel
+from tsa_jax.io.results import RESULTS, Record, read_record, used_settings, write_record
+from tsa_jax.training import profiling
+
+SETTINGS, FLAGS, PICTURE = "settings.json", "flags.txt", "overview.png"
+CLUSTERING, SECONDS, FOLDS = "clustering.json", "seconds.json", "folds"
+WARM_START, FIRST_PHASE = "warm_start.safetensors", "first_phase.safetensors"
+CLUSTER_STARTS = "cluster_starts.safetensors"
+CLUSTER_WARM, CONTROL_WARM = "cluster_warm.safetensors", "control_warm.safetensors"
+MODEL, CONTROL = "model.safetensors", "control.safetensors"
+_OURS = (
+    *(FLAGS, PICTURE, CLUSTERING, SECONDS, WARM_START, FIRST_PHASE, CLUSTER_STARTS, MODEL),
+    *(CLUSTER_WARM, CONTROL_WARM, CONTROL, RESULTS, METRICS, "checkpoints", "tensorboard", FOLDS),
+    *(
+        f"{kind}_control{stage}.safetensors"
+        for kind in ("shared", "single", "wide", "random")
+        for stage in ("", "_warm")
+    ),
+    *(
+        f"{name}_{file}"
+        for name in ("control", "wide_control")
+        for file in (WARM_START, FIRST_PHASE)
+    ),
+    profiling.FOLDER,
+)
+_log = logging.getLogger(__name__)
+
+
+class _LoggedCheckpoints(Checkpoints):
+    """Checkpoints that are never ahead of the stored log."""
+
+    def __init__(self, directory: pathlib.Path, every: int, flush: Callable[[], None]) -> None:
+        super().__init__(directory, every, check=False)
+        self._flush = flush
+
+    def save(self, step: int, tree: PyTree, notes: dict[str, Any]) -> None:
+        self._flush()
+        super().save(step, tree, notes)
+
+
+class Workdir:
+    """The directory of the run being trained. Every host calls it; only the leader writes there."""
+
+    def __init__(self, path: str | os.PathLike[str], checkpoint_every: int) -> None:
+        self.path, self._every = as_path(path).absolute(), checkpoint_every
+        self._metrics: MetricsLog | None = None
+
+    @contextlib.contextmanager
+    def claimed(self, settings: Record, check: Callable[[], None]) -> Iterator[None]:
+        """Locks the directory. A new run's `settings` are written; an old run is `check`ed."""
+        self._refuse_other_leader()
+        with contextlib.ExitStack() as stack:
+            parallel.from_leader(lambda: self._claim(stack, settings, check))
+            yield
+
+    def _refuse_other_leader(self) -> None:
+        """On a pod another host may lead after a restart, and would quietly begin again."""
+        if is_url(self.path):
+            return
+        here = False
+        with contextlib.suppress(OSError):
+            here = holds_work(self.path)
+        leaders, *others = parallel.of_all_hosts(np.array([here]))
+        if any(others) and not leaders:
+            raise UserError(
+                f"The run in {self.path} is on a host that does not lead this time. Copy it to a "
+                "bucket or to a disk that all hosts share, and give that as --workdir."
+            )
+
+    def _claim(
+        self, stack: contextlib.ExitStack, settings: Record, check: Callable[[], None]
+    ) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"--workdir must be a directory, and {self.path} is a file.")
+        try:
+            self._lock(stack)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Use another --workdir."
+            ) from None
+        if holds_work(self.path):
+            check()
+        elif (self.path / SETTINGS).exists():  # With nothing to lose, any settings may start over.
+            read_settings(self.path)
+            for name in (FLAGS, METRICS):
+                (self.path / name).unlink(missing_ok=True)
+            write_record(self.path / SETTINGS, settings)
+        elif taken := [name for name in _OURS if (self.path / name).exists()]:
+            raise UserError(
+                f"{self.path} is not a tsa-jax run, and its {taken[0]} would be overwritten. "
+                "Use an empty or new --workdir."
+            )
+        else:
+            write_record(self.path / SETTINGS, settings)
+        if not (self.path / FLAGS).exists():
+            write_atomically(self.path / FLAGS, flag_file(used_settings(settings)))
+        for draft in self.path.glob(".*.tmp"):
+            if draft.name[1:].startswith((*_OURS, SETTINGS)):
+                draft.unlink()
+        if not (self.path / RESULTS).exists():
+            self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self.path)))
+
+    def _lock(self, stack: contextlib.ExitStack) -> None:
+        import filelock
+
+        if not is_url(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            # A soft lock would outlive a run that was killed on another host.
+            lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
+            try:
+                stack.enter_context(lock)
+                return
+            except filelock.Timeout:
+                raise lease.Taken(self.path) from None
+            except OSError as error:
+                if error.errno not in lease.NO_LOCKS:
+                    raise
+        stack.enter_context(lease.held(self.path))
+
+    def _flush(self) -> None:
+        parallel.from_leader(lambda: self._metrics.flush() if self._metrics else None)
+
+    def checkpoints(self, phase: str) -> Checkpoints:
+        """A phase's checkpoints. The claim has already shown that they are this run's."""
+        return _LoggedCheckpoints(self.path / "checkpoints" / phase, self._every, self._flush)
+
+    def logger(self, phase: str) -> Callable[[int, dict[str, float]], None]:
+        """A function that logs one phase's metrics."""
+        return lambda step, values: (
+            self._metrics.add(phase, step, values) if self._metrics else None
+        )
+
+    def read_model(self, name: str) -> StoredModel | None:
+        """A phase's file, unless it is missing or damaged."""
+        path = self.path / name
+
+        def find() -> StoredModel | None:
+            try:
+                warm = name.endswith(WARM_START)
+                return model_file.read_model(path, warm=warm) if path.exists() else None
+            except model_file.DamagedModel:
+                _log.warning("%s is damaged, and will be made again.", path)
+                return None
+
+        return parallel.from_leader(find)
+
+    def write_model(self, name: str, model: StoredModel) -> None:
+        self._flush()
+        parallel.from_leader(lambda: model_file.write_model(self.path / name, model))
+
+    def discard(self, phase: str) -> None:
+        """Removes a later phase's file, checkpoints and log, so that it starts again."""
+
+        def remove() -> None:
+            (self.path / of_phase(phase)).unlink(missing_ok=True)
+            for pattern in (phase, f"{phase}_[0-9]*"):
+                for folder in list(self.path.glob(f"checkpoints/{pattern}")):
+                    remove_tree(folder)
+            if self._metrics:
+                self._metrics.discard(phase)
+
+        parallel.from_leader(remove)
+
+    def read(self, name: str) -> Record | None:
+        """One of the run's JSON records, if it has been written."""
+        path = self.path / name
+        return parallel.from_leader(lambda: read_record(path) if path.exists() else None)
+
+    def write(self, name: str, record: Record) -> None:
+        self._flush()
+        parallel.from_leader(lambda: write_record(self.path / name, record))
+
+    def note_seconds(self, phase: str, seconds: float, loops: Sequence[Record] = ()) -> None:
+        """Records how long a phase took, and its speed from the checkpoints' notes of its loops."""
+        so_far = self.read(SECONDS) or {}
+        record = {key: dict(so_far.get(key, {})) for key in ("seconds", "speed")}
+        record["seconds"][phase] = round(seconds, 1)
+        timed = [notes["timed"] for notes in loops if "timed" in notes]
+        steps, stepping, waiting = (sum(row[i] for row in timed) for i in range(3))
+        if stepping:
+            record["speed"][phase] = {
+                "steps_per_second": float(f"{steps / stepping:.4g}"),
+                "waiting_for_input": round(min(1.0, waiting / stepping), 4),
+            }
+        self.write(SECONDS, record)
+
+
+def of_phase(phase: str) -> str:
+    """The file that a phase after clustering leaves, such as `tsa` or `control_warm`."""
+    return {"tsa": MODEL, "tsa_warm": CLUSTER_WARM}.get(phase, f"{phase}.safetensors")
+
+
+def read_settings(workdir: str | os.PathLike[str]) -> Record:
+    """A run's `config` and `data`; and, unless it is older, its `task`, `code` and `given`."""
+    path = as_path(workdir) / SETTINGS
+    if not path.is_file():
+        raise UserError(f"{workdir} holds no run. Give the --workdir of a `tsa-jax train`.")
+    record = read_record(path)
+    if not (isinstance(record["config"], dict) and isinstance(record["data"], list)):
+        raise UserError(f"{path} is damaged. Undo the edit, or restore the file.")
+    return record
+
+
+def holds_work(path: pathlib.Path) -> bool:
+    """Whether `path` is a run that has got as far as a checkpoint."""
+    saved = ("*.safetensors", RESULTS, "checkpoints/*/*")
+    return (path / SETTINGS).is_file() and any(any(path.glob(pattern)) for pattern in saved)
+
+
+def open_model(path: str | os.PathLike[str], name: str = MODEL) -> StoredModel:
+    """An exported model, or the file `name` of a run directory."""
+    path = as_path(path)
+    if not path.is_dir():
+        return model_file.read_model(path)
+    if not (path / name).exists():
+        read_settings(path)
+        raise UserError(
+            f"The run in {path} has no {name} yet. Finish it with: "
+            f"tsa-jax train --workdir={path} --flagfile={path / FLAGS}"
+        )
+    return model_file.read_model(path / name, warm=name == WARM_START)
+
+
+def belongs_to_a_run(path: pathlib.Path) -> bool:
+    """Whether `path` is one of the files that a run keeps in its directory."""
+    if path.name in (RESULTS, PICTURE) and any(path.parent.glob(f"seed_*/{SETTINGS}")):
+        return True
+    return path.name in (*_OURS, SETTINGS) and (path.parent / SETTINGS).exists()

@@ -1,0 +1,1 @@
+"""The kinds of task. Each opens its data, scores a model on it, and decodes its answers."""

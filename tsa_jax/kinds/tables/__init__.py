@@ -1,0 +1,1 @@
+"""Regression and classification on the rows of a table."""

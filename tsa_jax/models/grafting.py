@@ -1,0 +1,69 @@
+"""Moving a network's weights into and out of a learner's parameters, wherever it keeps them."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import PyTree
+
+
+def graft(params: PyTree, warm: PyTree) -> PyTree:
+    """Puts what `warm_start` returned into a learner's parameters.
+
+    A learner that stores statistics, as `proto_maml(stored=True)` does, gets those too.
+    """
+    if not _has(params, "weights"):
+        return insert(params, warm["weights"])
+    grafted = {**params, "weights": insert(params["weights"], warm["weights"])}
+    if "stats" in params and "centre" in params:
+        grafted |= {"stats": insert(params["stats"], warm["stats"]), "centre": warm["centre"]}
+    return grafted
+
+
+def weights_within(params: PyTree, like: PyTree) -> PyTree:
+    """The weights of a network shaped as `like`, from among a learner's or a larger network's."""
+    tree = params["weights"] if _has(params, "weights") and not _has(like, "weights") else params
+    leaves = jax.tree.leaves(tree)
+    return jax.tree.unflatten(jax.tree.structure(like), [leaves[i] for i in _places(tree, like)])
+
+
+def insert(tree: PyTree, part: PyTree) -> PyTree:
+    """`tree`, with the values of `part` where it holds that part."""
+    leaves, structure = jax.tree.flatten(tree)
+    for place, value in zip(_places(tree, part), jax.tree.leaves(part), strict=True):
+        leaves[place] = value
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _has(tree: PyTree, key: str) -> bool:
+    return isinstance(tree, dict) and isinstance(tree.get(key), dict | list | tuple)
+
+
+def _places(tree: PyTree, part: PyTree) -> list[int]:
+    """For each array of `part`, the one of its shape in `tree` with the shortest path to it."""
+    held, places = _paths(tree), []
+    for path, shape in _paths(part):
+        depths = {
+            i: len(other)
+            for i, (other, size) in enumerate(held)
+            if size == shape and other[len(other) - len(path) :] == path
+        }
+        nearest = [i for i, depth in depths.items() if depth == min(depths.values())]
+        if len(nearest) != 1 or nearest[0] in places:
+            raise UserError(
+                f"The weight {'.'.join(path)} {shape} of network(None) is in "
+                f"{'several places' if nearest else 'no place'} among the parameters. Expected "
+                "network(outputs) to name its layers as network(None) does, and the method to "
+                'keep them once, under "weights".'
+            )
+        places += nearest
+    return places
+
+
+def _paths(tree: PyTree) -> list[tuple[tuple[str, ...], Any]]:
+    return [
+        (tuple(jax.tree_util.keystr((key,), simple=True) for key in path), np.shape(leaf))
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    ]

@@ -1,0 +1,143 @@
+"""A frozen network's features of a dataset, computed once.
+
+The folder is named by the weights' checksum and the image size. A file holds a few images of one
+class, and is named by their pixels. So a stopped pass loses one file's work, and runs on other
+mixtures, splits or caps share what they have in common.
+
+A file is a NumPy array followed by a checksum. One that is damaged is computed again.
+"""
+
+import hashlib
+import io
+import itertools
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from tsa_jax.core import interrupts, progress, rehearsal
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import reason
+from tsa_jax.data.images.capping import class_keys
+from tsa_jax.data.images.dataset import ImageDataset
+from tsa_jax.io.files import cache_root, write_atomically
+from tsa_jax.models.pretrained import features
+from tsa_jax.models.pretrained.loading import Pretrained
+
+_VERSION = 1  # Raise it when the features of an image change.
+_FILE_IMAGES = 20
+
+
+class _Piece(NamedTuple):
+    path: pathlib.Path
+    label: int
+    positions: np.ndarray
+
+
+def cached_features(
+    network: Pretrained,
+    dataset: ImageDataset,
+    split: str,
+    size: int,
+    names: Sequence[str] | None = None,
+) -> dict[str, np.ndarray]:
+    """The features of every image of a split, one class after another.
+
+    Args:
+        size: The side that images are resized to, if the dataset has another.
+        names: Which of the features to keep in memory; all by default.
+
+    Returns:
+        By name, float16 `[images, parts, width]`.
+    """
+    record = features.layout(network, size)
+    if rehearsal.active():  # Made-up features must never reach the cache.
+        return features.made_up(network, size, dataset.size(split), names or record.names or ())
+    folder = cache_root() / "features" / f"{network.sha256[:16]}-{size}px-v{_VERSION}"
+    pieces = list(_pieces(folder, dataset, split))
+    if missing := [piece for piece in pieces if _open(piece, record) is None]:
+        _embed(network, dataset, split, size, missing)
+    kept = {
+        name: np.empty(dataset.size(split), record[name]) for name in names or record.names or ()
+    }
+    start = 0
+    for piece in pieces:
+        rows = _open(piece, record)
+        if rows is None:
+            raise UserError(f"{piece.path} was removed or changed while it was in use. Try again.")
+        for name, array in kept.items():
+            array[start : start + len(rows)] = rows[name]
+        start += len(rows)
+    return kept
+
+
+def _pieces(folder: pathlib.Path, dataset: ImageDataset, split: str) -> Iterator[_Piece]:
+    for index in range(len(dataset.classes(split))):
+        keys = class_keys(dataset, split, index).astype("<u8")
+        for positions in np.split(
+            np.arange(len(keys)), range(_FILE_IMAGES, len(keys), _FILE_IMAGES)
+        ):
+            name = hashlib.sha256(keys[positions].tobytes()).hexdigest()[:32]
+            yield _Piece(folder / f"{name}.npy", index, positions)
+
+
+def _open(piece: _Piece, record: np.dtype) -> np.ndarray | None:
+    """Reads a file, or returns None if it is missing or damaged."""
+    try:
+        content = piece.path.read_bytes()
+    except OSError:
+        return None
+    # The expected header is compared, not parsed, since a damaged one could claim any size.
+    blank = _as_npy(np.zeros(len(piece.positions), record))
+    start, end = len(blank) - len(piece.positions) * record.itemsize, len(blank)
+    if len(content) < end or content[:start] != blank[:start]:
+        return None
+    rows = np.frombuffer(content[start:end], record)
+    if len(content) == end:  # The first release wrote no checksum.
+        return rows if _could_be_features(rows) else None
+    return rows if content[end:] == _checksum(piece, content[:end]) else None
+
+
+def _as_npy(rows: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), rows)
+    return file.getvalue()
+
+
+def _checksum(piece: _Piece, content: bytes) -> bytes:
+    """It covers the file's name too, so that one class's features cannot pass for another's."""
+    return hashlib.sha256(piece.path.name.encode() + content).digest()
+
+
+def _could_be_features(rows: np.ndarray) -> bool:
+    """Whether every vector is finite and not all zeros, as a block lost in a crash would be."""
+    arrays = (rows[name] for name in rows.dtype.names or ())
+    return all(np.isfinite(x).all() and x.any(axis=-1).all() for x in arrays)
+
+
+def _embed(
+    network: Pretrained, dataset: ImageDataset, split: str, size: int, missing: list[_Piece]
+) -> None:
+    # Hosts start at different places and skip what is there, so that they share the work.
+    first = len(missing) * jax.process_index() // jax.process_count()
+    record, total = features.layout(network, size), sum(len(x.positions) for x in missing)
+    needed = (x for x in missing[first:] + missing[:first] if _open(x, record) is None)
+    to_read, to_write = itertools.tee(needed)
+    images = (
+        image for x in to_read for image in dataset.take(split, np.array(x.label), x.positions)
+    )
+    found = features.describe(network, images, size)
+    with progress.bar(f"Embedding {dataset.name} ({split})", total, "image") as bar:
+        for piece in to_write:
+            content = _as_npy(np.stack(list(itertools.islice(found, len(piece.positions)))))
+            try:
+                write_atomically(piece.path, content + _checksum(piece, content))
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write features to {piece.path.parent}: {reason(error)}. Free some "
+                    "space there, or set TSA_JAX_CACHE to another folder."
+                ) from error
+            bar.update(len(piece.positions))
+            if interrupts.requested():
+                raise interrupts.Interrupted

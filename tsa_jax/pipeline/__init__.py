@@ -1,0 +1,1 @@
+"""A whole run: settings, phases, controls, resuming, results, and opening a trained model."""

@@ -1,0 +1,169 @@
+"""The run's network, as the function `network(outputs)` that methods are given."""
+
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsa_jax.core.config import Config
+from tsa_jax.core.errors import UserError
+from tsa_jax.io import named_arrays
+from tsa_jax.kinds.kind import Problem
+from tsa_jax.models.architecture import Architecture
+from tsa_jax.models.architectures import NETWORKS
+from tsa_jax.models.model import Model, as_model, freeze
+from tsa_jax.models.networks import MLP
+from tsa_jax.pipeline import user_code
+from tsa_jax.pipeline.user_code import Code
+
+_FORM = "NAME(outputs)"
+
+
+def architecture_for(name: str, code: Mapping[str, Code]) -> Architecture:
+    """The record of a built-in network or of the user's."""
+    if not user_code.is_own(name):
+        return NETWORKS[name]
+    if "network" not in code:
+        asking = user_code.asking_for("network", name)
+        raise UserError(f"The network is your own code, which a stored run never imports. {asking}")
+    target = code["network"].target
+    if isinstance(target, nn.Module) and hasattr(target, "outputs"):
+        return Architecture(lambda outputs: target.clone(outputs=outputs))
+    return Architecture((lambda outputs: target) if _is_network(target) else target)
+
+
+def compute_dtype(config: Config) -> Any:
+    """The `dtype` of a Flax layer."""
+    return jnp.bfloat16 if config.dtype == "bfloat16" else None
+
+
+class NetworkMaker:
+    """Builds the network once for each width of its head.
+
+    Attributes:
+        blocks: How many blocks it can be split between; 0 if it cannot be.
+        pretrained: Whether it is an adapter on a frozen network.
+        frozen_totals: For each network built, the sum of its frozen values' sizes. They are not
+            stored, so this is how other values are noticed.
+    """
+
+    def __init__(self, config: Config, problem: Problem, code: Mapping[str, Code]) -> None:
+        self._config, self._problem = config, problem
+        self._architecture, self._own = architecture_for(config.network, code), "network" in code
+        self._built: dict[int | None, Any] = {}
+        self.frozen_totals: dict[str, float] = {}
+        blocks, self.pretrained = self._architecture.blocks, self._architecture.pretrained
+        self.blocks = blocks(config) if blocks and not config.frozen else 0
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the seed goes into the network itself, and not only into its first weights."""
+        return bool(self._config.frozen or {"seed", "rngs"} & self._named())
+
+    @property
+    def takes_dtype(self) -> bool:
+        """Whether `--dtype` reaches the network."""
+        return "compute_dtype" in self._named()
+
+    @property
+    def heads(self) -> list[int | None]:
+        """The values of `outputs` that the network has been built for so far."""
+        return list(self._built)
+
+    def __call__(self, outputs: int | None = None) -> Any:
+        """The whole network; without its head if `outputs` is None."""
+        if outputs not in self._built:
+            with jax.ensure_compile_time_eval():  # It may hold arrays, and outlives any trace.
+                network = self._build(outputs)
+            if self._own:
+                self._check_outputs(as_model(network), outputs)
+            self._built[outputs] = self._frozen(network, outputs)
+        return self._built[outputs]
+
+    def split(self, outputs: int | None, blocks: int | None) -> tuple[Any, Any]:
+        """The first `blocks` blocks (None for all), or None if there are none; and the rest."""
+        if blocks == 0:
+            return None, self(outputs)
+        if not self.blocks:
+            return self(None), MLP((), outputs)
+        whole, cut = self(outputs), blocks or self.blocks
+        body = whole.clone(outputs=None, features="map", blocks=(0, cut))
+        return body, whole.clone(blocks=(cut, self.blocks))
+
+    def _named(self) -> set[str]:
+        build = self._architecture.build
+        return set(user_code.named(build)) if callable(build) else set()
+
+    def _build(self, outputs: int | None) -> Any:
+        config, build, named = self._config, self._architecture.build, self._named()
+        # A user's `depth` or `features` may mean something else, so settings do not reach them.
+        offered = {"seed": config.seed} if self._own else dict(config)
+        offered["compute_dtype"] = compute_dtype(config)
+        if "rngs" in named:
+            from flax import nnx
+
+            offered["rngs"] = nnx.Rngs(config.seed)
+        options = {name: value for name, value in offered.items() if name in named}
+        options |= user_code.thaw(config.network_options)
+        arguments = [] if "outputs" in named else [outputs]
+        options |= {"outputs": outputs} if "outputs" in named else {}
+        network = user_code.call("network", config.network, _FORM, build, *arguments, **options)
+        if not _is_network(network):
+            raise UserError(
+                f"--network={config.network} returned a {type(network).__name__}. Expected "
+                f"{_FORM} to return a Flax module or a tsa_jax.models.Model."
+            )
+        if {"rngs", "seed"} & set(options) and not isinstance(network, nn.Module | Model):
+            return as_model(network, network)  # An NNX module, whose weights the seed did draw.
+        return network
+
+    def _check_outputs(self, model: Model, outputs: int | None) -> None:
+        def apply() -> Any:
+            inputs = self._problem.blank_support().inputs
+            return model.apply(model.init(jax.random.key(0), inputs), inputs)[0]
+
+        try:
+            found = jax.eval_shape(apply)
+        except Exception as error:
+            shapes = jax.tree.map(lambda x: x.shape, self._problem.support.inputs)
+            error.add_note(
+                f"This was raised by --network={self._config.network} with outputs={outputs}"
+                f"{' (which asks for features)' * (outputs is None)}, on inputs of shape {shapes}."
+            )
+            raise
+        targets = self._problem.support.targets
+        if outputs is not None and not isinstance(targets, jax.ShapeDtypeStruct):
+            return  # Only the user's own loss knows what such outputs should be.
+        rows, shape = jax.tree.leaves(targets)[0].shape[0], getattr(found, "shape", None)
+        if outputs is None:
+            sound = shape is not None and len(shape) == 2 and shape[0] == rows
+            wanted = f"features of shape ({rows}, any width) for outputs=None"
+        else:
+            flat = outputs == 1 and shape == targets.shape
+            sound = flat or (shape is not None and shape[:1] + shape[1:][-1:] == (rows, outputs))
+            wanted = f"shape ({rows}, {outputs}) for outputs={outputs}"
+        if not sound:
+            raise UserError(
+                f"--network={self._config.network} gave shape {shape} "
+                f"on {rows} examples. Expected {wanted}."
+            )
+
+    def _frozen(self, network: Any, outputs: int | None) -> Any:
+        if not self._config.frozen:
+            return network
+        model, inputs = as_model(network), self._problem.blank_support().inputs
+        values = jax.device_get(jax.jit(model.init)(jax.random.key(self._config.seed), inputs))
+        frozen, arrays = freeze(model, values, self._config.frozen), named_arrays.flatten(values)
+        kept = [x for name, x in arrays.items() if re.search(self._config.frozen, name)]
+        self.frozen_totals[str(outputs)] = float(sum(np.abs(x).sum(dtype=float) for x in kept))
+        return frozen
+
+
+def _is_network(value: Any) -> bool:
+    nnx = sys.modules.get("flax.nnx")
+    return isinstance(value, (nn.Module, Model, *([nnx.Module] if nnx else [])))

@@ -1,0 +1,151 @@
+"""Filling in the settings that a user left out.
+
+Each layer overrides the one before: the task kind's defaults and the method's published ones;
+under the fast preset, the quick settings of both and the warm recipe; then what was given.
+"""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tsa_jax.core.config import Config, base_of, check_setting, fields
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import Settings
+from tsa_jax.core.types import Learner, TaskSource
+from tsa_jax.kinds.kind import Record, TaskKind
+from tsa_jax.learners.method import Method
+from tsa_jax.models.architecture import Architecture
+from tsa_jax.pipeline import user_code
+from tsa_jax.pipeline.network_maker import architecture_for
+from tsa_jax.pipeline.plan import Plan, method_for
+from tsa_jax.pipeline.request import Request, open_data, read_request
+
+_WARM_STEPS_PER_STEP, _FEWEST_WARM_STEPS = 30, 600
+_WARM_SHARE = 8  # On a mixture, TSA takes one supervised step in this many before it clusters.
+_MUON_RATE = 0.06
+# Settings that take another's value when that one is given and they are not.
+FOLLOWERS = {"test_steps": "inner_steps", "cluster_lr": "outer_lr"}
+
+
+def resolve(settings: Mapping[str, Any]) -> tuple[Plan, TaskKind]:
+    """Completes a user's settings and opens their data, whose size sets the fast budget."""
+    request = read_request(settings)
+    data = open_data(request)
+    config = complete(request, data)
+    return Plan(config, data.problem(config), request.code), data
+
+
+def around(learner: Learner, tasks: TaskSource, **settings: Any) -> tuple[Plan, TaskKind]:
+    """The plan of a learner that the user has built, network and all, on their own tasks."""
+    return resolve({"method": learner, "dataset": tasks, "network": "mlp", **settings})
+
+
+def complete(request: Request, data: TaskKind) -> Config:
+    """The preset's settings under the given ones."""
+    s = {name: fields()[name].default for name in ("tsa", "dataset", "ways")}
+    s |= {"preset": "fast", "data_dir": os.path.abspath(fields()["data_dir"].default)}
+    s |= {"method": data.method, "network": data.network, **request.given, **data.facts}
+    if not s["network"]:
+        raise UserError("These tasks' inputs are not one array, so they need your own --network.")
+    s.setdefault("shots", data.shots(Settings(s)))
+    clustered = s["tsa"] or base_of(s["method"]) != s["method"]
+    if "dataset" not in request.given and clustered:  # The demo.
+        s.setdefault("control", True)
+    if "controls" in s and clustered:
+        s.setdefault("control", True)
+    method = method_for(base_of(s["method"]), request.code)
+    network = architecture_for(s["network"], request.code)
+    facts = {"images": data.images, "classify": data.classify, "clustered": clustered}
+    run = Settings(s | facts)
+
+    defaults = data.paper(run) | method.paper(run)
+    if run.preset == "fast":
+        defaults |= data.quick(run)
+        if defaults.get("signature") == "moments" and not network.blocks:
+            defaults["signature"] = "magnitude"  # Such a network may have no batch norm.
+        warm = method.prototype_head and (not method.cold or run.get("head") == "prototype")
+        if warm and data.labelled:
+            defaults |= _warm_recipe(run, data, network)
+        defaults |= method.quick(run)
+    defaults = data.fit(defaults | dict(network.defaults), run)
+    if "method" in request.code:
+        defaults |= _own_defaults(method)
+
+    for follower, leader in FOLLOWERS.items():
+        if leader in s:
+            s.setdefault(follower, s[leader])
+    s["method_options"] = defaults.get("method_options", {}) | s.get("method_options", {})
+    s = defaults | s
+    s.setdefault("cluster_lr", s.get("outer_lr", fields()["outer_lr"].default))
+    s.setdefault("gather", s.get("meta_batch", fields()["meta_batch"].default))
+    if clustered and s.get("warm_steps"):
+        s.setdefault("controls", ("shared", "single"))
+        s.setdefault("warm_together", True)
+    if not clustered:
+        s["cluster_steps"] = s["cluster_warm_steps"] = 0
+    return Config(**s)
+
+
+def _own_defaults(method: Method) -> Record:
+    """A user's method keeps the defaults in its own signature."""
+    named, known = user_code.named(method.build), fields()
+    own: Record = {}
+    for name in set(named) & set(known) - {"ways", "shots", "queries", *fields("named")}:
+        if named[name] not in (None, inspect.Parameter.empty):
+            try:
+                own[name] = check_setting(name, named[name])
+            except UserError as error:
+                raise UserError(
+                    f"Your method's argument `{name}` is filled from the flag of that name, and "
+                    f"{error} Rename the argument."
+                ) from None
+    if "inner_steps" in own:
+        own.setdefault("test_steps", own["inner_steps"])
+    return own
+
+
+def _warm_recipe(run: Settings, data: TaskKind, network: Architecture) -> Record:
+    """A supervised warm start, then a short stretch of meta-training with a prototype head."""
+    images = sum(dataset.size("train") for dataset in data.labelled)
+    widening = run.get("widening", _usual_widening(run))
+    most = 6000 if widening > 1 else 12_000  # About the same time.
+    warm_steps = max(_FEWEST_WARM_STEPS, min(most, images * 40 // 128 // 100 * 100))
+    steps = max(100, warm_steps // _WARM_STEPS_PER_STEP)
+    if run.get("steps"):  # A short run stays short.
+        steps = min(steps, run.steps)
+        warm_steps = min(warm_steps, _WARM_STEPS_PER_STEP * run.steps)
+    recipe: Record = {"warm_steps": warm_steps, "steps": steps, "cluster_steps": steps}
+    if len(data.labelled) > 1 and run.clustered:
+        recipe |= _split_warm_steps(run, warm_steps) | {"steps": min(steps, 100)}
+    recipe |= {"widening": widening, "norm_scale": True, "inner_steps": 3, "test_steps": 3}
+    blocks = network.blocks(run) if network.blocks and not run.get("frozen") else 0
+    if not 0 < blocks <= 4:
+        recipe["outer_clip_norm"] = 1.0  # Through many batch norms, the meta-gradient spikes.
+    if network.blocks:  # A user's kernels may be trained already, or lack a batch norm.
+        recipe["warm_muon"] = _MUON_RATE
+    if run.get("head", "prototype") == "linear":
+        return recipe | {"inner_lr": 0.1, "outer_lr": 3e-3}
+    # The last block adapts. A network without blocks adapts whole, and so more gently.
+    recipe |= {"head": "prototype", "frozen_blocks": max(blocks - 1, 0)}
+    recipe |= {"inner_lr": 0.1 if blocks else 0.01, "outer_lr": 5e-4}
+    if not blocks or run.get("frozen_blocks", 0) < blocks:
+        recipe["signature"] = "magnitude"  # It needs a block that adapts.
+    if run.get("warm_steps", warm_steps):
+        recipe["bn_mode"] = "stored"
+        recipe["mirror_average"] = all(dataset.mirror for dataset in data.labelled)
+    return recipe
+
+
+def _usual_widening(run: Settings) -> float:
+    """conv4 widens, unless it was given a size or will have to learn by slow meta-steps."""
+    sized = run.network != "conv4" or "filters" in run or "depth" in run
+    slow = run.get("head") == "linear" or run.get("warm_steps") == 0
+    return 1.0 if sized or slow else 2.0
+
+
+def _split_warm_steps(run: Settings, total: int) -> Record:
+    """Just enough supervised steps to tell tasks apart, and the rest within each cluster."""
+    shared = min(total, max(_FEWEST_WARM_STEPS, total // _WARM_SHARE))
+    most = (_WARM_SHARE - 1) * run.get("warm_steps", shared)  # A short run stays short.
+    return {"warm_steps": shared, "cluster_warm_steps": min(most, max(shared, total - shared))}

@@ -1,0 +1,1 @@
+"""Runs and predictions over a frozen, pretrained network."""

@@ -1,0 +1,173 @@
+"""Whether a directory holds the run that is asked for, and that run's own settings."""
+
+import contextlib
+import logging
+import os
+import pathlib
+from collections.abc import Container
+
+from tsa_jax.core import parallel
+from tsa_jax.core.config import Config, fields
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import notice
+from tsa_jax.core.settings import as_text
+from tsa_jax.io import workdir
+from tsa_jax.io.files import as_path
+from tsa_jax.io.model_file import DamagedModel
+from tsa_jax.io.results import RESULTS, Record
+from tsa_jax.pipeline import probes, user_code
+from tsa_jax.pipeline.kinds import kind_of
+from tsa_jax.pipeline.plan import Plan
+from tsa_jax.pipeline.trained import refuse_other_frozen
+
+_log = logging.getLogger(__name__)
+
+
+def recorded(folder: str | os.PathLike[str]) -> Record:
+    """A run's `settings.json`. If that was edited, the settings that its weights were made with."""
+    path, record = as_path(folder), workdir.read_settings(folder)
+    made: Record = {}
+    for name in (workdir.MODEL, workdir.FIRST_PHASE, workdir.WARM_START):
+        if not made and (path / name).exists():
+            with contextlib.suppress(DamagedModel):
+                about = workdir.open_model(path, name).about
+                made = about["config"]
+                if "probes" in about:  # After --allow_edits, these are of the code that was used.
+                    record["probes"] = about["probes"]
+    config, movable = (
+        record["config"],
+        {*fields("free"), *user_code.FLAGS, "init_from", "warm_from"},
+    )
+    edited = {k: v for k, v in made.items() if k not in movable and config.get(k, v) != v}
+    if edited:
+        flags = " ".join(f"--{name}={as_text(value)}" for name, value in edited.items())
+        _log.warning("%s was edited. The run was trained with %s.", path / workdir.SETTINGS, flags)
+    return record | {"config": made | config | edited} if made else record
+
+
+def after_divergence(path: pathlib.Path, config: Config) -> str:
+    """How to try again with other rates."""
+    advice = "Give the new settings with a new --workdir"
+    if (path / workdir.FIRST_PHASE).exists():
+        return f"Here the outer rate is --cluster_lr. {advice} and --init_from={path}."
+    if (path / workdir.WARM_START).exists():
+        return f"{advice} and --warm_from={path}, which keeps the warm start."
+    if not workdir.holds_work(path):
+        advice = "Nothing was saved, so this --workdir takes other settings"
+    warming = config.warm_steps > 0 and not config.init_from
+    return "Here the rate is --warm_lr. " * warming + f"{advice}."
+
+
+def begun_run(folder: str | os.PathLike[str]) -> Record | None:
+    """The record of the run in `folder`, if that has got as far as a checkpoint."""
+    path = as_path(folder)
+    return parallel.from_leader(lambda: recorded(path) if workdir.holds_work(path) else None)
+
+
+def earlier_defaults(record: Record | None, given: Record) -> Record:
+    """What the preset chose when the run of this record began, so that it outlives the preset.
+
+    Settings that were given then are left out: a command without them is another command.
+    """
+    if record is None:
+        return {}
+    config = Config.from_dict(record["config"])
+    named = {name: setting.default for name, setting in fields("named").items()}
+    if any(name in given and given[name] != config[name] for name in ("preset", "tsa")):
+        return {}
+    usual = kind_of(config.dataset, config).method
+    if given.get("method", usual) != config.method and not user_code.is_own(config.method):
+        return {}  # It is another run, whose defaults may not even suit this method.
+    theirs = {*given, *record.get("given", ()), *named, *fields("free")}
+    return {name: value for name, value in config.items() if name not in theirs}
+
+
+def announce_kept(kept: Config, fresh: Config, unused: Container[str]) -> None:
+    """Names the settings that a new run of the same command would not have."""
+    if odd := [f"--{k}={as_text(v)}" for k, v in kept.items() if fresh[k] != v and k not in unused]:
+        _log.warning("This run keeps the settings that it began with: %s.", " ".join(odd))
+
+
+def refuse_other_hosts(about: Record) -> None:
+    """Every host must have been given the same run."""
+    ours = _identity(about) | {f"{flag} code": digest for flag, digest in about["code"].items()}
+    leaders = parallel.from_leader(lambda: ours)
+    if differing := [name for name in ours if ours[name] != leaders.get(name)]:
+        raise UserError(
+            f"This host's --{differing[0]} differs from the leader's. Give every host the same "
+            "flags and data."
+        )
+
+
+def refuse_differences(path: pathlib.Path, now: Record, plan: Plan) -> None:
+    """Refuses to continue the run in `path` as the one that `now` describes."""
+    _refuse_differences(path, recorded(path), now, plan)
+
+
+def refuse_unlike(path: pathlib.Path, now: Record, plan: Plan) -> None:
+    """Refuses the run that `now` describes, unless it is another seed of the one in `path`."""
+    then, ours = recorded(path), now["config"]
+    reused = [x for x in ("init_from", "warm_from") if then["config"].get(x) and ours[x]]
+    # The seed may also decide frozen values, and what the user's own code draws.
+    if plan.network.seeded or "seed" in plan.arguments:
+        then["probes"] = {}
+    then |= {"config": then["config"] | {x: ours[x] for x in ("seed", *reused)}, "frozen": {}}
+    _refuse_differences(
+        path, then | ({"data": now["data"]} if "dataset" in plan.code else {}), now, plan
+    )
+
+
+def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Plan) -> None:
+    then = then | {"config": Config.from_dict(then["config"]).to_dict()}
+    old, new = _identity(then), _identity(now)
+    if now["task_probe"] and probes.same_tasks(then.get("task_probe", {}), now["task_probe"]):
+        old["dataset"] = new["dataset"]  # Another machine may round the same tasks differently.
+    may_differ = {*fields("free"), *now["unused"]}
+    differing = [name for name in new if old[name] != new[name] and name not in may_differ]
+    changes = [
+        f"--{name} was {as_text(then['config'][name])}, now {as_text(now['config'][name])}"
+        if then["config"][name] != now["config"][name]
+        else "the examples or classes of the dataset have changed"
+        for name in differing
+    ]
+    edited = [
+        flag for flag, digest in now["code"].items() if then.get("code", {}).get(flag) != digest
+    ]
+    edited = [flag for flag in edited if user_code.is_own(as_text(then["config"][flag]))]
+    if edited and not plan.config.allow_edits and set(differing) <= {"dataset"}:
+        raise UserError(
+            f"The code of --{edited[0]}={plan.code[edited[0]].reference} has changed since the run "
+            f"in {path} began. Use a new --workdir, or --allow_edits if it computes what it did."
+        )
+    if changes:
+        more = f"; and {len(changes) - 8} more" if len(changes) > 8 else ""
+        longer = f" To train it for longer, give a new one --init_from={path} and --more_steps."
+        raise UserError(
+            f"{path} holds a run with other settings: {'; '.join(changes[:8])}{more}.\n"
+            f"Use a new --workdir, or continue that run with --flagfile={path / workdir.FLAGS}."
+            + longer
+            * ("steps" in differing and (path / workdir.FIRST_PHASE).exists())
+        )
+    refuse_other_frozen(then, plan)
+    _refuse_other_computation(path, then, plan)
+
+
+def _refuse_other_computation(path: pathlib.Path, then: Record, plan: Plan) -> None:
+    edit = probes.find_edit(then.get("probes", {}), plan, user_code.FLAGS, training=True)
+    if edit is None:
+        return
+    found = f"{edit.describe(plan)} than it did for the run in {path}."
+    if (path / RESULTS).exists():
+        raise UserError(f"{found} That run's results are the old code's. Use a new --workdir.")
+    if not plan.config.allow_edits:
+        raise UserError(
+            f"{found} Use a new --workdir, or --allow_edits to go on from the old weights."
+        )
+    notice(f"{found} It goes on from weights that the old code trained.")
+
+
+def _identity(about: Record) -> Record:
+    """The settings, with data and code known by content and name, wherever they are kept."""
+    config = {name: value for name, value in about["config"].items() if name != "data_dir"}
+    config["dataset"] = [record["fingerprint"] for record in about["data"]] or config["dataset"]
+    return config | {flag: user_code.short_name(config[flag]) for flag in ("network", "method")}

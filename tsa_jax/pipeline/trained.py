@@ -1,0 +1,253 @@
+"""A trained model: writing it with what describes it, and building its learner again."""
+
+import math
+import os
+import pathlib
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from tsa_jax.core import parallel
+from tsa_jax.core.config import Config, fields
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import notice
+from tsa_jax.core.types import Clustered, Learner, PyTree, TaskSource
+from tsa_jax.io import model_file, named_arrays, seed_folders, workdir
+from tsa_jax.io.files import as_path
+from tsa_jax.io.model_file import StoredModel
+from tsa_jax.kinds.kind import Problem, Record, TaskKind
+from tsa_jax.models.pretrained.hub import IN_FOLDER
+from tsa_jax.pipeline import limits, presets, probes, user_code
+from tsa_jax.pipeline.kinds import kind_named, kind_of
+from tsa_jax.pipeline.plan import Plan
+from tsa_jax.pipeline.request import TASK_SHAPE, Request, open_data, read_request
+from tsa_jax.pipeline.unused import refuse_unused, unused_settings
+
+_Path = str | os.PathLike[str]
+
+
+class Trained(NamedTuple):
+    """An opened model.
+
+    Attributes:
+        notes: What its kind of task stored with it.
+        records: The data that it was trained on, as far as that was stored.
+        in_run: Whether `path` is a run's directory, and not a file.
+    """
+
+    plan: Plan
+    params: PyTree
+    kind: type[TaskKind]
+    notes: Record
+    records: list[Record]
+    path: pathlib.Path
+    in_run: bool
+
+    def changed(self, changes: Mapping[str, Any], problem: Problem | None = None) -> "Trained":
+        """The same parameters under other settings, unless they cannot serve those."""
+        old = self.plan
+        refuse_unused(changes, unused_settings(old, self.kind), lambda: [old.config])
+        config = old.config.replace(**changes)
+        new = old.changed(config, problem or self.kind.restore(config, self.notes))
+        if new.problem.support != old.problem.support and new.shapes() != old.shapes():
+            if new.problem.outputs == old.problem.outputs or not old.problem.classify:
+                raise UserError("These tasks have another shape than the model was trained on.")
+            raise UserError(
+                f"This model's linear head tells {old.problem.outputs} classes apart, not "
+                f"{config.ways}. Train with --ways={config.ways}, or with --head=prototype, which "
+                "serves any number."
+            )
+        return self._replace(plan=new)
+
+    def beside(self, name: str) -> PyTree:
+        """The parameters that another phase of the same run left."""
+        stored = parallel.from_leader(lambda: workdir.open_model(self.path, name))
+        plan = self.plan.of_rank(Config.from_dict(stored.about["config"]).adapter_rank)
+        return restore(stored, plan.shapes(stored.kind == "clustered"), self.path / name)
+
+
+def describe(plan: Plan, data: TaskKind, saved: PyTree = None) -> Record:
+    """What is stored with a run and with each of its models.
+
+    Args:
+        saved: The parameters, if they were trained outside a run.
+    """
+    return {
+        "config": plan.config.to_dict(),
+        "unused": list(unused_settings(plan, type(data))),
+        "data": data.records(),
+        "task": {"kind": data.name, "notes": data.notes()},
+        "code": {flag: code.digest for flag, code in plan.code.items()},
+        "probes": probes.record(plan, saved),
+        "task_probe": probes.sketch_tasks(data.first_tasks),
+        "frozen": dict(plan.network.frozen_totals),
+    }
+
+
+def trained_on(about: Record) -> list[Record]:
+    """The records of a model's own data, and of any run that it was started from."""
+    return [*about.get("data", []), *about.get("earlier_data", [])]
+
+
+def as_stored(params: PyTree, about: Record, warm: bool = False) -> StoredModel:
+    kind = "warm_start" if warm else "clustered" if isinstance(params, Clustered) else "single"
+    return StoredModel(kind, about, named_arrays.flatten(params))
+
+
+def restore(stored: StoredModel, like: PyTree, path: _Path) -> PyTree:
+    """The stored arrays in the structure of `like`, whose shapes are one initialization's."""
+    try:
+        params = named_arrays.unflatten(like, stored.arrays)
+        ours, theirs = (x.reference if isinstance(x, Clustered) else x for x in (like, params))
+        shapes = zip(jax.tree.leaves(ours), named_arrays.flatten(theirs).items(), strict=True)
+        odd = [name for wanted, (name, array) in shapes if wanted.shape != np.shape(array)]
+    except KeyError as error:
+        odd = list(error.args)
+    if odd:
+        raise UserError(
+            f"{path} holds a model of another shape: {odd[0]} differs. Give the network, the "
+            "method and the --ways, --head and --frozen_blocks that it was trained with."
+        )
+    return params
+
+
+def refuse_other_frozen(about: Record, plan: Plan) -> None:
+    """Frozen values are not stored, so they must be the ones that training saw."""
+    for outputs, total in about.get("frozen", {}).items():
+        if not math.isclose(plan.network.frozen_totals.get(outputs, total), total, rel_tol=1e-5):
+            raise UserError(
+                f"The frozen parameters of --network={plan.config.network} have other values than "
+                "in training. Restore the weights that it loads."
+            )
+
+
+def refuse_edited_code(
+    about: Record,
+    plan: Plan,
+    path: _Path,
+    allow_edits: bool,
+    flags: Collection[str] = user_code.FLAGS,
+    params: PyTree = None,
+) -> None:
+    """Refuses to put the weights of the model in `path` through code that computes something else.
+
+    Args:
+        plan: The settings that `about` records, with today's code.
+        flags: Those whose code the weights depend on.
+    """
+    stored = about.get("probes", {})
+    if edit := probes.find_edit(stored, plan, flags, training=False, saved=params):
+        found = f"{edit.describe(plan)} than when {path} was trained."
+        if not allow_edits:
+            raise UserError(
+                f"{found} Restore that code, or train again. To put the old weights through the "
+                "new code all the same, give --allow_edits (in Python, allow_edits=True)."
+            )
+        notice(found)
+        return
+    for flag in (flag for flag in ("network", "method") if flag in flags and flag in plan.code):
+        if plan.code[flag].digest != about.get("code", {}).get(flag):
+            checked = "It gives" if stored.get("subjects") else "Nothing shows that it gives"
+            notice(
+                f"The code of --{flag}={plan.code[flag].reference} is not as it was in training. "
+                f"{checked} the same outputs on a fixed probe."
+            )
+
+
+def open_trained(path: _Path, code: Mapping[str, Any]) -> Trained:
+    """Opens a run or an exported model. `code` has the user's network, method and dataset."""
+    return _open(path, read_request(code))
+
+
+def _open(path: _Path, request: Request) -> Trained:
+    folder = as_path(parallel.from_leader(lambda: str(seed_folders.one_run(path))))
+
+    def read() -> tuple[StoredModel, list[Record], bool]:
+        stored = workdir.open_model(folder)
+        kept = workdir.read_settings(folder) if folder.is_dir() else stored.about
+        return stored, trained_on(kept), folder.is_dir()
+
+    stored, records, in_run = parallel.from_leader(read)
+    config, task = Config.from_dict(stored.about["config"]), stored.about.get("task")
+    kind = kind_named(task["kind"]) if task else kind_of(config.dataset, config)
+    notes, code = task["notes"] if task else {}, request.code
+    if "weights" in request.given and config.weights_sha256:  # Any copy of the weights will do.
+        config = config.replace(network=IN_FOLDER, weights=request.given["weights"])
+    for flag in ("network", "method"):
+        given = request.given.get(flag, config[flag])
+        if flag in code and user_code.is_own(config[flag]):
+            config = config.replace(**{flag: given})
+        elif given != config[flag]:
+            raise UserError(f"This model has --{flag}={config[flag]}, which cannot be changed.")
+    problem = kind.restore(config, notes)
+    if problem is None:
+        # The tasks keep the shape of training here, so that the probes fit them.
+        kept = {name: value for name, value in request.given.items() if name not in TASK_SHAPE}
+        trained = {"config": dict(config), "notes": notes}
+        problem = open_data(request._replace(given=kept), trained).problem(config)
+    plan = Plan(config, problem, code)
+    params = restore(stored, plan.shapes(stored.kind == "clustered"), folder)
+    refuse_other_frozen(stored.about, plan)
+    allow_edits = request.given.get("allow_edits", False)
+    refuse_edited_code(stored.about, plan, folder, allow_edits, params=params)
+    return Trained(plan, params, kind, notes, records, folder, in_run)
+
+
+def open_for_scoring(
+    path: _Path, changes: Mapping[str, Any], split: str
+) -> tuple[Trained, TaskKind, TaskSource]:
+    """A model under some changed settings, with data and tasks that it was not trained on."""
+    request = read_request(changes)
+    if fixed := sorted(set(request.given) - {*fields("scoring"), *user_code.FLAGS, "tsa"}):
+        raise UserError(f"--{fixed[0]} cannot be changed after training.")
+    trained = _open(path, request)
+    config = trained.plan.config
+    data = open_data(request, {"config": dict(config), "notes": trained.notes})
+    if type(data) is not trained.kind or data.classify != trained.plan.problem.classify:
+        raise UserError(
+            f"This model was trained on {trained.plan.problem.title} tasks of the kind "
+            f"{trained.kind.name!r}, and --dataset is of another kind."
+        )
+    scoring = {name: value for name, value in request.given.items() if name in fields("scoring")}
+    moved = config.replace(**scoring | data.facts)
+    trained = trained.changed(scoring | data.facts, data.problem(moved))
+    data.refuse_seen(trained.records, [split])
+    tasks = data.tasks(trained.plan.config, [split])
+    limits.check_scoring(trained.plan, tasks, split)
+    return trained, data, tasks
+
+
+def save(path: _Path, learner: Learner, params: PyTree, tasks: TaskSource) -> None:
+    """Writes parameters that were trained outside `run`. `load(path, method=learner)` opens them.
+
+    Args:
+        learner: What runs `params`; for clustered ones, the result of `learners.tsa`.
+        tasks: What they were trained on.
+    """
+    plan, data = presets.around(learner, tasks)
+    restore(as_stored(params, {}), plan.shapes(), "params")
+    stored = as_stored(params, describe(plan, data, params))
+    model_file.write_model(path, _portable(stored))
+
+
+def export(run: _Path, output: _Path) -> None:
+    """Writes a run's model as one file, which names none of the training machine's folders."""
+    folder = seed_folders.one_run(run)
+    stored = workdir.open_model(folder)
+    if "data" not in stored.about and folder.is_dir():
+        stored.about["data"] = workdir.read_settings(folder)["data"]
+    model_file.write_model(output, _portable(stored))
+
+
+def _portable(stored: StoredModel) -> StoredModel:
+    config = stored.about["config"] | {"data_dir": "data", "init_from": "", "warm_from": ""}
+    config.pop("more_steps", None)  # `steps` counts them.
+    config["dataset"] = [user_code.without_folders(spec) for spec in config["dataset"]]
+    if config.get("weights"):
+        config["weights"] = ""
+    for flag in {"network", "method"} & set(config):
+        config[flag] = user_code.without_folders(config[flag])
+    about = {key: value for key, value in stored.about.items() if key != "task_probe"}
+    return stored._replace(about=about | {"config": config})

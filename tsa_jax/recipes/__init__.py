@@ -1,1 +1,0 @@
-"""From settings to a finished run, and from a trained model to answers."""

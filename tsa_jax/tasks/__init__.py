@@ -1,1 +1,0 @@
-"""Numbered tasks, and the kinds of task that a run can be given."""

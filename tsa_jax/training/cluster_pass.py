@@ -1,0 +1,242 @@
+"""The pass between TSA's two training phases: signatures, k-means, and each cluster's start."""
+
+import functools
+import os
+import time
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tsa_jax import signatures
+from tsa_jax.clustering import consistency, groups
+from tsa_jax.clustering.k_means import kmeans
+from tsa_jax.core import interrupts, parallel, progress, rehearsal
+from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Batch, Clustered, Learner, PyTree, Signature, Task, TaskSource
+from tsa_jax.io.checkpoints import Checkpoints
+from tsa_jax.io.files import as_path
+from tsa_jax.io.journal import Journal
+from tsa_jax.training import batches
+from tsa_jax.training.task_mapper import TaskMapper, block_width
+from tsa_jax.training.updates import sum_by_cluster
+
+_SKETCH_SIZE = 256
+_SECONDS_BETWEEN_SAVES = 60
+
+
+class Clustering(NamedTuple):
+    """TSA's starting parameters, and what was learned about the tasks on the way.
+
+    Attributes:
+        params: What `cluster_update` trains and `tsa` runs.
+        labels: The cluster of each of the first `count` training tasks.
+        coordinates: Their signatures' two leading principal components, for drawing.
+        groups: How many separate groups the signatures form; 1 if they form none.
+        separation: The distance between the closest two groups, in standard deviations.
+    """
+
+    params: Clustered
+    labels: np.ndarray
+    coordinates: np.ndarray
+    groups: int
+    separation: float
+
+
+def cluster_tasks(
+    learner: Learner,
+    params: PyTree,
+    tasks: TaskSource,
+    signature: Signature,
+    *,
+    clusters: int | str,
+    count: int = 10_000,
+    seed: int = 0,
+    task_chunk: int | None = None,
+    directory: str | os.PathLike[str] | None = None,
+    label: str | None = None,
+) -> Clustering:
+    """Clusters training tasks by signature, and starts each cluster at its mean adapted weights.
+
+    Each host holds the signatures that it computed. Memory holds `count` signatures, but never
+    `count` sets of weights. A single cluster starts at `params` itself.
+
+    Args:
+        learner: A gradient-based learner, whose `adapt` gives the weights to average.
+        params: Its trained parameters θ*.
+        clusters: How many, or `"auto"` for as many as there are separate groups.
+        count: How many tasks to cluster.
+        task_chunk: How many tasks a device works on at once.
+        directory: Where to keep unfinished work, and to resume from. Only the leader uses it.
+        label: The title of the progress bars.
+    """
+    if clusters != "auto" and not (isinstance(clusters, int) and 1 <= clusters <= count):
+        raise UserError(f"clusters must be 'auto', or from 1 to count={count}. Got {clusters!r}.")
+    folder = as_path(directory) if directory else None
+    journal = Journal(folder / "signatures" if folder else None)
+    title = label and f"{label}: signatures"
+    points = _signatures(signature, params, tasks, count, seed, task_chunk, journal, title)
+
+    def sketch(rows: jax.Array) -> jax.Array:
+        small = jax.lax.map(lambda row: signatures.project(row, _SKETCH_SIZE), rows)
+        return jax.lax.all_gather(small, parallel.AXIS, tiled=True)
+
+    sketches = parallel.first(parallel.pmap(sketch)(points))[:count]
+    if not np.isfinite(sketches).all():
+        raise UserError("Adaptation diverged while computing signatures. Lower the inner rate.")
+    components = groups.principal_components(sketches)
+    found = parallel.from_leader(lambda: groups.find_groups(seed, components))
+    k = found.number if clusters == "auto" else int(clusters)
+
+    def fit(rows: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
+        result = kmeans(jax.random.key(seed), rows, k, mask=real, axis_name=parallel.AXIS)
+        return result.centroids, jax.lax.all_gather(result.labels, parallel.AXIS, tiled=True)
+
+    real = parallel.local_slots(count) < count
+    centroids, labels = parallel.first(parallel.pmap(fit)(points, real))
+    labels = labels[:count]
+    del points
+    changes = jax.tree.map(lambda x: np.zeros((1, *np.shape(x))), params)
+    if k > 1:
+        store = Checkpoints(folder / "means") if folder else None
+        title = label and f"{label}: group means"
+        changes = _mean_changes(learner, params, tasks, labels, k, seed, task_chunk, store, title)
+    starts = jax.tree.map(
+        lambda x, change: (np.asarray(x) + change).astype(x.dtype), params, changes
+    )
+    coordinates = np.pad(components, ((0, 0), (0, 1)))[:, :2]
+    clustered = Clustered(starts, params, centroids)
+    if k > 1 and not rehearsal.active():
+        consistency.record(clustered, signature, _first_support(tasks))
+    return Clustering(clustered, labels, coordinates, *found)
+
+
+def control(clustering: Clustering) -> Clustering:
+    """The same tasks in a single cluster, which starts at θ*.
+
+    Whatever phases follow clustering, running them on this gives TSA's equal-budget control.
+    """
+    reference, centroids = clustering.params.reference, clustering.params.centroids
+    stack = jax.tree.map(lambda x: np.asarray(x)[None], reference)
+    one = Clustered(stack, reference, np.mean(centroids, 0, keepdims=True))
+    return clustering._replace(params=one, labels=np.zeros_like(clustering.labels))
+
+
+def _first_support(tasks: TaskSource) -> Batch:
+    return batches.build(tasks, "train", np.zeros((), int)).support
+
+
+def _signatures(
+    signature: Signature,
+    params: PyTree,
+    tasks: TaskSource,
+    count: int,
+    seed: int,
+    task_chunk: int | None,
+    journal: Journal,
+    label: str | None,
+) -> np.ndarray:
+    """This host's signatures, `[local devices, rows, size]`, laid out as `kmeans` wants."""
+    shape = jax.eval_shape(signature, params, jax.random.key(0), _first_support(tasks))
+    if shape.ndim != 1:
+        raise UserError(f"A signature must be a vector, but this one has shape {shape.shape}.")
+    slots = parallel.local_slots(count)
+    first, each = slots[0, 0], slots.shape[1]
+    points = np.zeros((*slots.shape, *shape.shape), shape.dtype)
+    everyones = np.arange(jax.device_count() * each).reshape(-1, each)
+    stored = np.zeros(everyones.shape, bool)
+    for indices, rows in journal.read():
+        if indices.max() >= count or rows.shape[1:] != shape.shape:
+            raise journal.foreign()
+        stored.reshape(-1)[indices], ours = True, (first <= indices) & (indices <= slots[-1, -1])
+        points.reshape(slots.size, -1)[indices[ours] - first] = rows[ours]
+
+    width = min(block_width(params, tasks, "train"), each)
+    spans = [np.minimum(start + np.arange(width), each - 1) for start in range(0, each, width)]
+    lacking = ~stored & (everyones < count)
+    missing = [span for span in spans if lacking[:, span].any()]
+    if stored.any():  # One block is done again, to show that the stored rows are this pass's.
+        again = next(span for span in spans if stored[:, span].any())
+        missing = [again, *(span for span in missing if span is not again)]
+
+    def sign(params: PyTree, key: jax.Array, task: Task) -> jax.Array:
+        return signature(params, key, task.support)
+
+    sweep = TaskMapper(sign, lambda x: x, task_chunk)
+    blocks = [np.minimum(slots[:, span], count - 1) for span in missing]
+    if rehearsal.active():  # Gigabytes of zeros are not worth storing.
+        next(sweep(params, tasks, "train", seed, blocks[:1]))
+        return points
+    step = width * jax.device_count()
+    with progress.bar(label, count, "task", min(count, step * (len(spans) - len(missing)))) as bar:
+        try:
+            for i, rows in enumerate(sweep(params, tasks, "train", seed, blocks)):
+                span, rows = missing[i], np.asarray(rows)
+                if (old := stored[:, span]).any() and not _agree(points[:, span], rows, old):
+                    raise journal.foreign()
+                points[:, span] = rows
+                journal.add(slots[:, span], rows, lacking.reshape(-1)[slots[:, span]])
+                bar.update(min(step, count - bar.n))
+        finally:
+            journal.flush()
+    return points
+
+
+def _agree(old: np.ndarray, new: np.ndarray, stored: np.ndarray) -> bool:
+    """Within rounding for most `stored` rows of all hosts: a pass may resume on other devices."""
+    apart = np.linalg.norm(old - new, axis=-1) > 0.02 * np.linalg.norm(old, axis=-1)
+    return bool(parallel.of_all_hosts(apart)[stored].mean() <= 0.5)
+
+
+def _mean_changes(
+    learner: Learner,
+    params: PyTree,
+    tasks: TaskSource,
+    labels: np.ndarray,
+    k: int,
+    seed: int,
+    task_chunk: int | None,
+    store: Checkpoints | None,
+    label: str | None,
+) -> PyTree:
+    """Each cluster's mean of adapted weights minus `params`, accumulated in a stream."""
+
+    def change(params: PyTree, key: jax.Array, task: Task) -> PyTree:
+        return jax.tree.map(jnp.subtract, learner.adapt(params, key, task.support).params, params)
+
+    def add_up(changes: PyTree, clusters: jax.Array, real: jax.Array) -> PyTree:
+        return jax.lax.psum(sum_by_cluster(changes, clusters, real, k), parallel.AXIS)
+
+    count, done = len(labels), 0
+    sums = jax.tree.map(lambda x: np.zeros((k, *np.shape(x))), params)
+    found = store.restore({"sums": sums, "labels": labels}) if store else None
+    if found and np.array_equal(found[0]["labels"], labels):
+        sums, done = found[0]["sums"], found[1]["done"]
+
+    def save() -> None:
+        if store:
+            store.save(done, {"sums": sums, "labels": labels}, {"done": done})
+
+    size = block_width(params, tasks, "train") * jax.device_count()
+    slots = [start + parallel.local_slots(size) for start in range(done, count, size)]
+    blocks = [np.minimum(x, count - 1) for x in (slots[:1] if rehearsal.active() else slots)]
+    passing = TaskMapper(change, add_up, task_chunk)(
+        params, tasks, "train", seed, blocks, lambda i: (labels[blocks[i]], slots[i] < count)
+    )
+    saved = time.monotonic()
+    with progress.bar(label, count, "task", done) as bar:
+        try:
+            for outputs in passing:
+                sums = jax.tree.map(np.add, sums, parallel.first(outputs))
+                done = min(done + size, count)
+                bar.update(done - bar.n)
+                due = time.monotonic() - saved > _SECONDS_BETWEEN_SAVES
+                if store and parallel.from_leader(functools.partial(bool, due)):  # One clock.
+                    save()
+                    saved = time.monotonic()
+        except interrupts.Interrupted:
+            save()
+            raise
+    sizes = np.maximum(np.bincount(labels, minlength=k), 1)
+    return jax.tree.map(lambda total: (total.T / sizes).T, sums)
