@@ -29,10 +29,7 @@ RECIPES = {
     "pretrained": ["--network=dinov2_small"],
 }
 _SHOWN = ("embedding", "warm_start", "meta", "clustering_fit", "tsa", "test_score")
-_LOWERED = {
-    "Products": ("product_flops_per_step", "FLOP"),
-    "Exchanged": ("exchanged_bytes_per_step", "B"),
-}
+_LOWERED = {"Arguments": ("argument_bytes", "B"), "Resident": ("resident_bytes", "B")}
 _COMPILED = {"Accessed": ("bytes_per_step", "B"), "Memory": ("memory_bytes", "B")}
 
 

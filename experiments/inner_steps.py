@@ -12,7 +12,7 @@ from experiments import study as shared
 from experiments.study import Job, Setting, Study
 from tsa_jax.io import workdir
 from tsa_jax.io.results import Record
-from tsa_jax.pipeline import controls, diagnostics
+from tsa_jax.pipeline import diagnostics
 from tsa_jax.pipeline.trained import open_for_scoring
 from tsa_jax.report import plots, tables
 from tsa_jax.report.markup import Table
@@ -22,14 +22,12 @@ def measure(job: Job, most: int) -> Record:
     """The curves of a TSA run, its first phase and its control, from 0 to `most` steps."""
     config = job.config
     files = {"MAML": workdir.FIRST_PHASE, "Control": workdir.CONTROL, "TSA-MAML": workdir.MODEL}
-    if not config.control or config.controls[0] not in controls.ALIKE:
+    if not config.control:
         del files["Control"]
     trained, _, tasks = open_for_scoring(job.path, {}, "test")
     models = {name: trained.beside(file) for name, file in files.items()}
     steps, episodes = list(range(most + 1)), config.episodes * len(tasks.domains)
-    curves = diagnostics.inner_curves(
-        trained.plan, tasks, models, steps=steps, split="test", episodes=episodes
-    )
+    curves = diagnostics.inner_curves(models, tasks, steps=steps, split="test", episodes=episodes)
     return {"metric": trained.plan.problem.metric, "inner_curves": curves}
 
 

@@ -20,13 +20,13 @@ from tsa_jax.cli import flags as cli_flags
 from tsa_jax.cli import runtime
 from tsa_jax.cli.main import set_up_messages
 from tsa_jax.core import parallel
-from tsa_jax.core.config import Config, fields
+from tsa_jax.core.config import SETTINGS, ClusterSettings, Config
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.interrupts import Interrupted
-from tsa_jax.core.settings import as_text
+from tsa_jax.core.settings import as_text, settings_of
 from tsa_jax.io.files import as_path, write_atomically
 from tsa_jax.io.results import Record, read_record, write_record
-from tsa_jax.pipeline import presets, scoring
+from tsa_jax.pipeline import duration, presets, scoring
 from tsa_jax.pipeline.run import run as run_training
 from tsa_jax.pipeline.unused import Unused, refuse_unused, unused_settings
 from tsa_jax.report import tables, write_report
@@ -79,7 +79,11 @@ class Study:
         given = {"preset": "paper", **self.overrides, "method": method, **setting._asdict()}
         base = method.removeprefix("tsa_")
         if base == method:
-            given = {name: value for name, value in given.items() if name not in fields("clusters")}
+            given = {
+                name: value
+                for name, value in given.items()
+                if name not in settings_of(ClusterSettings)
+            }
         else:
             given.setdefault("control", True)
         given |= changes
@@ -99,15 +103,27 @@ class Study:
         first, *others = self._unused.values()
         by_all = {name: text for name, text in first.items() if all(name in x for x in others)}
         refuse_unused(self.overrides, by_all, lambda: [job.config for job in self.jobs.values()])
+        if self.dry_run:
+            print(*map(command, self.jobs.values()), sep="\n", flush=True)
+            self._tell_times()
+            raise SystemExit(0)
         for number, job in enumerate(self.jobs.values(), 1):
-            if self.dry_run:
-                print(command(job))
-                continue
             _log.info("\nRun %d of %d: %s", number, len(self.jobs), job.path)
             run_training(job.path, **job.given)
             jax.clear_caches()
-        if self.dry_run:
-            raise SystemExit(0)
+
+    def _tell_times(self) -> None:
+        total = 0.0
+        for job in self.jobs.values():
+            # The run that a TSA run starts from may not exist yet, and is timed by itself.
+            given = {name: value for name, value in job.given.items() if name != "init_from"}
+            seconds = run_training(job.path / "trial", dry_run=True, **given)["estimated_seconds"]
+            if "init_from" in job.given:
+                seconds = {k: v for k, v in seconds.items() if k not in ("warm_start", "meta")}
+            _log.info("%s: %s.", job.path, duration.describe(seconds))
+            total += sum(seconds.values())
+            jax.clear_caches()
+        _log.info("In all, about %s on this machine.", duration.in_words(total))
 
     def results(self, job: Job, **changes: Any) -> Record:
         """A trained run's test results; with `changes`, such as `bn_mode`, it is scored again."""
@@ -209,7 +225,9 @@ def define_flags(settings: str) -> flags.FlagValues:
     flags.DEFINE_string("workdir", "runs/paper", "Holds the runs of every experiment.", **where)
     flags.DEFINE_float("scale", 1.0, "The share of the training budget to spend.", **where)
     flags.DEFINE_list("settings", settings, "Ways x shots of each setting.", **where)
-    flags.DEFINE_boolean("dry_run", False, "Print the train commands, and run none.", **where)
+    flags.DEFINE_boolean(
+        "dry_run", False, "Print the train commands and their times, and run none.", **where
+    )
     return values
 
 
@@ -226,7 +244,7 @@ def main(
         print("\nOther flags of `tsa-jax train` go to every run that reads them.")
         print(f"--dataset is {dataset} if unset.")
         return
-    cli_flags.define_settings(values, [name for name in fields() if name not in _PLANNED])
+    cli_flags.define_settings(values, [name for name in SETTINGS if name not in _PLANNED])
     runtime.define_flags(values)
     set_up_messages()
     try:

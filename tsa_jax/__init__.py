@@ -15,11 +15,11 @@ from tsa_jax.core.losses import accuracy, cross_entropy, mean_over, mean_squared
 from tsa_jax.core.types import Adapted, Batch, Clustered, Learner, Padded, Task, TaskSource
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.models.grafting import graft
+from tsa_jax.pipeline.exporting import save
 from tsa_jax.pipeline.predictor import load
 from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.pipeline.run import run
 from tsa_jax.pipeline.scoring import score
-from tsa_jax.pipeline.trained import save
 from tsa_jax.training.cluster_pass import cluster_tasks, control
 from tsa_jax.training.evaluation import estimate, evaluate
 from tsa_jax.training.loop import initialize, train

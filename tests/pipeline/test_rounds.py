@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from tsa_jax.pipeline.joint_warming import JointWarming
 
 import tsa_jax
 from tests.toys import Planes, assert_trees_equal, linear_maml, write_classes
 from tsa_jax.data.images.cluster_images import ClusterImages
 from tsa_jax.io.workdir import Workdir
 from tsa_jax.pipeline import presets, rounds
-from tsa_jax.pipeline.joint_warming import JointWarming
 from tsa_jax.training import loop
 from tsa_jax.training.evaluation import Evaluation
 from tsa_jax.training.feed import Feed

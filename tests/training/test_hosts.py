@@ -30,7 +30,7 @@ def events(monkeypatch):
 
 
 def test_the_backend_starts_before_a_host_can_be_slow_with_its_data(events, tmp_path, monkeypatch):
-    monkeypatch.setattr(parallel, "greet", lambda: events.append("first exchange"))
+    monkeypatch.setattr(parallel, "warm_up_collectives", lambda: events.append("first exchange"))
     with pytest.raises(UserError, match="absent"):
         tsa_jax.run(tmp_path, dataset="absent", **JOINING)
     assert events == ["connect", "backend", "first exchange"]
@@ -51,7 +51,7 @@ def test_hosts_that_the_users_program_joined_are_set_up_as_from_flags(events, mo
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     values = {"jax_compilation_cache_dir": str(cache_root() / "compiled")}
     monkeypatch.setattr(type(jax.config), "values", values)
-    monkeypatch.setattr(parallel, "greet", lambda: events.append("first exchange"))
+    monkeypatch.setattr(parallel, "warm_up_collectives", lambda: events.append("first exchange"))
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     for flags in ({}, JOINING):
         events.clear()

@@ -5,14 +5,15 @@ from typing import Any
 
 from absl import flags
 
-from tsa_jax.core.config import check_setting, fields
+from tsa_jax.core.config import SETTINGS, check_setting
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.settings import Setting
+from tsa_jax.io import migrations
 from tsa_jax.io.files import as_path, full_name
 from tsa_jax.io.flag_file import read_flag_file
 from tsa_jax.pipeline.request import split_datasets
 
-SETTINGS = "settings"  # The module that absl files their flags under.
+MODULE = "settings"  # The module that absl files their flags under.
 
 
 def define(values: flags.FlagValues, setting: Setting) -> None:
@@ -25,19 +26,19 @@ def define(values: flags.FlagValues, setting: Setting) -> None:
         definer = flags.DEFINE_boolean
     elif isinstance(setting.default, dict) or setting.name == "dataset":
         definer = flags.DEFINE_multi_string
-    definer(setting.name, None, text, flag_values=values, module_name=SETTINGS)
+    definer(setting.name, None, text, flag_values=values, module_name=MODULE)
 
 
 def define_settings(values: flags.FlagValues, names: Iterable[str]) -> None:
     """Defines a flag for each named setting of a run."""
     for name in names:
-        define(values, fields()[name])
+        define(values, SETTINGS[name])
 
 
 def given_settings(values: flags.FlagValues, but: Container[str] = ()) -> dict[str, Any]:
     """The settings whose flags were given, as `run` takes them."""
     given = {
-        name: values[name].value for name in fields() if name in values and values[name].present
+        name: values[name].value for name in SETTINGS if name in values and values[name].present
     }
     if "dataset" in given:
         given["dataset"] = split_datasets(given["dataset"])
@@ -59,15 +60,17 @@ def _expand(arguments: Sequence[str], open_files: tuple[str, ...]) -> list[str]:
     own_dataset = any(a.split("=")[0] == "--dataset" for a in arguments)
     expanded, rest = [], iter(arguments)
     for argument in rest:
-        name, equals, path = argument.partition("=")
+        name, equals, value = argument.partition("=")
         if name not in ("--flagfile", "-flagfile"):
-            expanded.append(argument)
+            # A stored run's flags.txt lists every setting that existed when it began.
+            if not (equals and migrations.is_removed(name.removeprefix("--"), value)):
+                expanded.append(argument)
             continue
-        path = full_name(path if equals else next(rest, ""), follow_links=True)
+        path = full_name(value if equals else next(rest, ""), follow_links=True)
         if not as_path(path).is_file() and not path.startswith(("/dev/", "/proc/")):
             raise UserError(f"There is no flag file at {path}.")
         if path in open_files:
             raise UserError(f"The flag file {path} includes itself.")
-        inside = _expand(read_flag_file(path, fields()), (*open_files, path))
+        inside = _expand(read_flag_file(path, SETTINGS), (*open_files, path))
         expanded += [a for a in inside if not (own_dataset and a.startswith("--dataset="))]
     return expanded

@@ -6,9 +6,9 @@ import numpy as np
 from absl import flags
 
 from tsa_jax.cli.command import Command
-from tsa_jax.cli.flags import SETTINGS
+from tsa_jax.cli.flags import MODULE
 from tsa_jax.core import formulations
-from tsa_jax.core.config import Config, fields, groups
+from tsa_jax.core.config import GROUPS, SETTINGS, Config
 from tsa_jax.core.settings import as_text
 from tsa_jax.data import dataset_from_arrays
 from tsa_jax.data.curves import SUITES
@@ -50,11 +50,12 @@ def describe(name: str, command: Command, values: flags.FlagValues) -> str:
 
 
 def _sections(values: flags.FlagValues) -> Iterator[tuple[str, list[str]]]:
-    sections = groups() | {"Devices and hosts": (*startup.SETTINGS, formulations.SETTING)}
-    ours = {flag.name for flag in values.flags_by_module_dict().get(SETTINGS, ())}
+    sections = {heading: list(group) for heading, group in GROUPS.items()}
+    sections["Devices and hosts"] = [one.name for one in (*startup.SETTINGS, formulations.SETTING)]
+    ours = {flag.name for flag in values.flags_by_module_dict().get(MODULE, ())}
     yield "Flags", [name for name in values if name not in ours]
     for heading, group in sections.items():
-        if names := [setting.name for setting in group if setting.name in ours]:
+        if names := [name for name in group if name in ours]:
             yield heading, names
 
 
@@ -73,6 +74,6 @@ def _defaults() -> dict[str, str]:
     configs: list[Config] = [
         presets.resolve({"dataset": x})[0].config for x in (small, "regression")
     ]
-    shown = {name: dict.fromkeys(as_text(c[name]) for c in configs) for name in fields()}
+    shown = {name: dict.fromkeys(as_text(getattr(c, name)) for c in configs) for name in SETTINGS}
     fixed = {"dataset": "regression", "data_dir": "data", "control": "true only with no --dataset"}
     return {name: "; ".join(x) for name, x in shown.items() if "{}" not in x} | fixed

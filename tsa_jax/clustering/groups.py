@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tsa_jax.core import rehearsal
-
 SEPARATE = 4.0
 _MOST_GROUPS = 8
 _LEAST_TASKS = 10  # Fewer say too little about a group's spread,
@@ -52,13 +50,16 @@ def separation(points: np.ndarray, labels: np.ndarray, clusters: int) -> float:
     return min(apart(a, b) for a, b in itertools.combinations(members, 2))
 
 
+def most_groups(tasks: int) -> int:
+    """The largest number of groups that `find_groups` can find among so many tasks."""
+    return max(1, min(_MOST_GROUPS, tasks // _LEAST_TASKS))
+
+
 def find_groups(seed: int, components: np.ndarray) -> Groups:
     """The most clusters that are all separate from each other."""
-    if rehearsal.active():  # The most that there could be, since that takes the most memory.
-        return Groups(max(1, min(_MOST_GROUPS, len(components) // _LEAST_TASKS)), SEPARATE)
     from sklearn.cluster import KMeans  # Ours would take far longer to compile, once for each k.
 
-    most = min(_MOST_GROUPS, len(components) // _LEAST_TASKS, len(np.unique(components, axis=0)))
+    most = min(most_groups(len(components)), len(np.unique(components, axis=0)))
     fits = {k: KMeans(k, n_init=4, random_state=seed).fit(components) for k in range(2, most + 1)}
     tried = [Groups(k, separation(components, fit.labels_, k)) for k, fit in fits.items()]
     separate = [groups for groups in tried if groups.separation > SEPARATE]

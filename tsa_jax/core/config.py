@@ -1,222 +1,347 @@
-"""Every setting of a run, in the groups that `--help` shows. The flags are made from these."""
+"""Every setting of a run, in typed groups. The flags and `--help` are made from these.
+
+The defaults here are the paper's settings for MAML on small images. `pipeline/presets.py` replaces
+them with those of the run's preset, method, network and data. A stored run that lacks a setting
+gets its default, so the default of a new setting must keep the behaviour that runs had without it.
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Setting, Settings, nearest
-from tsa_jax.learners.proto_maml import INNER_LOSSES
-from tsa_jax.learners.registry import METHODS, method_names
-from tsa_jax.models.architectures import NETWORKS
-from tsa_jax.models.modes import BN_MODES
-from tsa_jax.pipeline import user_code
-from tsa_jax.pipeline.kinds import KINDS, kind_of
+from tsa_jax.core.settings import (
+    Role,
+    Setting,
+    is_user_code,
+    nearest,
+    setting,
+    settings_of,
+    short_name,
+)
 
-AUTO, ALL = "auto", "all"
+AUTO: Literal["auto"] = "auto"
 CONTROLS = ("shared", "single", "wide", "random")
-_REF = "or your own as FILE.py:NAME or package.module:NAME"
+BN_MODES = ("transductive", "support_plus_one", "support")
+INNER_LOSSES = ("plain", "held_out", "shifted")
+AUGMENTATIONS = ("none", "flip_support", "full")
+MAX_IMAGE_SIZE = 1024
+TABLE_FORMAT = 2
+USER_CODE_HELP = "or your own as FILE.py:NAME or package.module:NAME"
 
+# Beyond these limits a run would hang or overflow. `pipeline/limits.py` checks its memory.
+_MOST_STEPS, _MOST_INNER_STEPS, _MOST_EXAMPLES, _MOST_EPISODES = 10**7, 10**4, 10**5, 10**6
 
-def _all(traits: str, *settings: Setting) -> tuple[Setting, ...]:
-    """Gives `traits` to each setting that has none of its own."""
-    return tuple(one._replace(traits=one.traits or traits) for one in settings)
+IDENTITY, CHANGEABLE, SCORING = Role.IDENTITY, Role.CHANGEABLE, Role.SCORING
+NETWORK, INHERITED, LEARNER, BUDGET = Role.NETWORK, Role.INHERITED, Role.LEARNER, Role.BUDGET
+_TASKS = INHERITED | SCORING
 
 
 # fmt: off
-_GROUPS: dict[str, tuple[Setting, ...]] = {
-    "What to run": _all(
-        "named",
-        Setting("method", "tsa_maml", f"What to train, {_REF}."),
-        Setting("tsa", False, "Wrap the method in TSA. Your own must be gradient-based."),
-        Setting("network", "", f"By default conv4 for images and mlp otherwise; {_REF}.",
-                traits="named network"),
-        Setting("dataset", ("regression",),
-                f"A name, tfds:NAME or a path, {_REF}. Repeat it, or use commas, for a mixture.",
-                traits="named inherited scoring"),
-        Setting("method_options", {}, "NAME=VALUE arguments for the method.",
-                traits="named learner"),
-        Setting("network_options", {}, "The same for the network.", traits="named network"),
-        Setting("dataset_options", {}, "The same for your own dataset.",
-                traits="named inherited scoring"),
-        Setting("preset", "paper", "Defaults for the flags not given.", ("fast", "paper"),
-                traits="named learner"),
-        Setting("seed", 0, "Seeds the weights and the episodes.", most=2**31 - 1,
-                traits="named inherited scoring"),
-    ),
-    "Tasks": _all(
-        "inherited scoring",
-        Setting("data_dir", "data", "Where named datasets are looked for and downloaded to.",
-                traits="named inherited scoring free"),
-        Setting("ways", 5, "Classes in a task.", least=2),
-        Setting("shots", 1, "Support examples a class (a task, in regression).", least=1),
-        Setting("queries", 15, "Query examples a class (a task, in regression).", least=1),
-    ),
-    "Network": _all(
-        "network",
-        Setting("filters", 32, "Channels in each block; in resnet12, in the first.", least=1),
-        Setting("widening", 1.0, "Multiplies conv4's channels after each pool.", least=1, most=4),
-        Setting("depth", 4, "The blocks of conv4. MAML-L has 12.", least=1),
-        Setting("features", "mean", "How the last map becomes a vector.", ("mean", "flatten")),
-        Setting("norm_scale", False, "Give conv4's batch norm a learned scale."),
-        Setting("hidden", (40, 40), "The widths of mlp.", least=1),
-        Setting("activation", "relu", "The activation of mlp.", ("relu", "tanh")),
-        Setting("spread", 0.0, "How far from 0 the first units of mlp start to bend."),
-        Setting("frozen", "", "Parameters whose dotted path matches this regular expression keep "
-                "the values that the network came with."),
-        Setting("dtype", "float32", "The type that a built-in network computes in.",
-                ("float32", "bfloat16"), traits="inherited"),
-    ),
-    "Warm start": _all(
-        "budget",
-        Setting("warm_steps", 0, "Steps of supervised training before meta-training."),
-        Setting("warm_batch", 128, "Images in a supervised step; a multiple of 32.", least=32),
-        Setting("warm_lr", 6e-3, "The peak rate of the supervised phase."),
-        Setting("warm_muon", 0.0, "Muon's peak rate for convolution kernels; 0 is off.", most=1),
-        Setting("warm_from", "", "Reuse the warm start of the run in this directory.",
-                traits="named"),
-    ),
-    "Adaptation": _all(
-        "learner",
-        Setting("head", "linear", "A prototype head serves any ways and shots.",
-                ("linear", "prototype")),
-        Setting("inner_loss", "plain", "What the inner steps of a prototype head descend.",
-                INNER_LOSSES, traits="learner scoring"),
-        Setting("mirror_average", False, "A prototype head answers from each image and its mirror.",
-                traits="learner scoring"),
-        Setting("frozen_blocks", 0, "Leading blocks that are meta-learned but not adapted."),
-        Setting("bn_mode", "transductive", "Whose statistics normalize the queries.",
-                (*BN_MODES, "stored"), traits="learner scoring"),
-        Setting("inner_steps", 5, "Adaptation steps in training."),
-        Setting("test_steps", 10, "Adaptation steps in validation, test and prediction.",
-                traits="learner scoring"),
-        Setting("inner_lr", 0.05, "The inner rate, on the mean loss."),
-        Setting("inner_clip", 0.0, "Clip each element of the inner gradient; 0 is off."),
-        Setting("inner_batch", 10, "Reptile's inner minibatch in training.", least=1),
-        Setting("test_batch", 5, "Reptile's inner minibatch at test.", least=1),
-        Setting("full_context", False, "Matching Net's full context embeddings."),
-    ),
-    "Meta-training": _all(
-        "learner",
-        Setting("steps", 60_000, "Outer steps of the first phase.", traits="budget learner"),
-        Setting("meta_batch", 4, "Tasks in an outer step, over all devices.", least=1),
-        Setting("optimizer", "adam", "The outer optimizer.", ("adam", "sgd")),
-        Setting("outer_lr", 1e-3, "The outer rate."),
-        Setting("schedule", "constant", "The first phase's rate decay.",
-                ("constant", "cosine", "linear", "halving")),
-        Setting("outer_clip", 0.0, "Clip each element of the outer gradient; 0 is off."),
-        Setting("outer_clip_norm", 0.0, "Clip the outer gradient's norm; 0 is off."),
-        Setting("init_from", "", "Reuse the first phase of the run in this directory.",
-                traits="named"),
-        Setting("more_steps", 0, "With --init_from, train its first phase on for this many steps.",
-                traits="named"),
-    ),
-    "Clusters": _all(
-        "clusters",
-        Setting("clusters", 5, "How many initializations, or auto.", (AUTO,), least=1),
-        Setting("cluster_tasks", 10_000, "Training tasks to cluster.", least=1),
-        Setting("cluster_warm_steps", 0, "Supervised steps after clustering, over all clusters."),
-        Setting("warm_together", False, "Take those steps in all clusters at once, not in turn."),
-        Setting("shared_blocks", 0, "Leading blocks that the clusters share, or all.", (ALL,)),
-        Setting("share_steps", "size", "What gives a cluster more of the supervised steps.",
-                ("size", "gain")),
-        Setting("stop_each", False, "Keep each cluster where its own validation tasks did best."),
-        Setting("recluster", False, "Move centroids to the tasks that their clusters answer best."),
-        Setting("cluster_rounds", 4, "Supervised rounds, if one of those three is on.", least=1),
-        Setting("cluster_steps", 40_000, "Outer steps after clustering."),
-        Setting("signature", "weights", "What is clustered.",
-                ("weights", "magnitude", "moments", "features")),
-        Setting("signature_steps", 20, "Adaptation steps of the `weights` signature.", least=1),
-        Setting("signature_size", 0, "Project signatures to this size; 0 only if over 40,000."),
-        Setting("routing", "centroids", "How a task picks a start; soft and evidence mix them.",
-                ("centroids", "initializations", "support_loss", "soft", "evidence", "random")),
-        Setting("routing_steps", 20, "Adaptation steps in routing, if not to centroids."),
-        Setting("routing_temperature", 1.0, "Soft routing divides the summed support loss by it."),
-        Setting("routing_top", 0, "Clusters that share a task in soft training; 0 is all."),
-        Setting("prune", False, "Keep only the mixed clusters that validation needs."),
-        Setting("fall_back", False, "Keep the single initialization if it validates better."),
-        Setting("cluster_lr", 1e-3, "The outer rate after clustering, before its cosine decay."),
-        Setting("gather", 4, "Tasks that a cluster gathers before it is updated.", least=1),
-        Setting("control", False, "Also train a control for the same steps, and compare with it."),
-        Setting("controls", ("single",), f"Which, with commas: {', '.join(CONTROLS)}.", CONTROLS),
-    ),
-    "Scoring": (
-        Setting("episodes", 600, "Test episodes for each domain.", least=2, traits="scoring"),
-        Setting("val_episodes", 200, "Validation episodes for each domain.", least=1),
-        Setting("validations", 20, "How often each phase is validated after its start.", least=1),
-    ),
-    "Memory and resuming": _all(
-        "free",
-        Setting("checkpoint_every", 500, "Outer steps between checkpoints.", least=1),
-        Setting("allow_edits", False, "Go on although your own code has been edited.",
-                traits="free scoring"),
-        Setting("remat", False, "Recompute inner steps in the backward pass, to save memory."),
-        Setting("task_chunk", 0, "Tasks that a device works on at once; 0 suits the backend.",
-                traits="free scoring"),
-    ),
-}
+@dataclass(frozen=True)
+class RunSettings:
+    """What to run"""
+
+    method: str = setting("tsa_maml", f"What to train, {USER_CODE_HELP}.", IDENTITY)
+    tsa: bool = setting(False, "Wrap the method in TSA. Your own must be gradient-based.", IDENTITY)
+    network: str = setting(
+        "", f"By default conv4 for images and mlp otherwise; {USER_CODE_HELP}.", IDENTITY | NETWORK)
+    dataset: tuple[str, ...] = setting(
+        ("regression",),
+        f"A name, tfds:NAME or a path, {USER_CODE_HELP}. Repeat it, or use commas, for a mixture.",
+        IDENTITY | _TASKS)
+    method_options: dict[str, Any] = setting(
+        {}, "NAME=VALUE arguments for the method.", IDENTITY | LEARNER)
+    network_options: dict[str, Any] = setting({}, "The same for the network.", IDENTITY | NETWORK)
+    dataset_options: dict[str, Any] = setting(
+        {}, "The same for your own dataset.", IDENTITY | _TASKS)
+    preset: str = setting(
+        "fast", "Defaults for the flags not given.", IDENTITY | LEARNER, choices=("fast", "paper"))
+    seed: int = setting(0, "Seeds the weights and the episodes.", IDENTITY | _TASKS, most=2**31 - 1)
+
+
+@dataclass(frozen=True)
+class TaskSettings:
+    """Tasks"""
+
+    data_dir: str = setting(
+        "data", "Where named datasets are looked for and downloaded to.",
+        IDENTITY | CHANGEABLE | _TASKS)
+    ways: int = setting(5, "Classes in a task.", _TASKS, least=2, most=10**4)
+    shots: int = setting(
+        1, "Support examples a class (a task, in regression).", _TASKS,
+        least=1, most=_MOST_EXAMPLES)
+    queries: int = setting(
+        15, "Query examples a class (a task, in regression).", _TASKS, least=1, most=_MOST_EXAMPLES)
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    """Tables"""
+
+    table_format: int = setting(
+        TABLE_FORMAT, "The version of the rules for reading cells. An older run keeps its own.",
+        least=1, most=TABLE_FORMAT)
+    task_column: str = setting(
+        "", "The column that says which task a row belongs to.", IDENTITY | INHERITED)
+    target_column: str = setting("", "The column to predict.", IDENTITY | INHERITED)
+    ignore_columns: tuple[str, ...] = setting(
+        (), "Columns that are not inputs.", IDENTITY | INHERITED)
+    categorical_columns: tuple[str, ...] = setting(
+        (), "Columns whose numbers are names, such as postcodes.", IDENTITY | INHERITED)
+    order_column: str = setting(
+        "", "Dates or numbers; known rows then come before the others.", IDENTITY | INHERITED)
+    target_type: str = setting(
+        "auto", "By default text, or up to 10 whole numbers, are classes.", IDENTITY | INHERITED,
+        choices=("auto", "number", "class"))
+    folds: int = setting(
+        0, "Folds of cross-validation over tasks; 1 is a single split. By default 5 if there are "
+        "under 300 tasks.", IDENTITY | INHERITED)
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """Images"""
+
+    image_size: int = setting(
+        32, "The side of the images, in pixels. Your own get up to 64, or 84 with --preset=paper.",
+        NETWORK, least=4, most=MAX_IMAGE_SIZE)
+    augment: str = setting(
+        "flip_support", "Changes to meta-training images.", LEARNER, choices=AUGMENTATIONS)
+    min_ways: int = setting(0, "Tasks have from this many to --ways; 0 is off.", _TASKS)
+    min_shots: int = setting(0, "Classes have from this to --shots; 0 is off.", _TASKS)
+    class_depth: int = setting(0, "Levels of folders that name a class; 0 is one.", _TASKS)
+    bit_depth: int = setting(0, "Bits in use in 16-bit images; 0 finds out.", _TASKS)
+    all_test: bool = setting(False, "To evaluate, take every class as a test class.", SCORING)
+    query_dirichlet: float = setting(
+        0.0, "Score with unequal query counts, drawn from Dirichlet(this); 2 is usual, 0 is off.",
+        SCORING, most=1e6)
+
+
+@dataclass(frozen=True)
+class NetworkSettings:
+    """Network"""
+
+    filters: int = setting(
+        32, "Channels in each block; in resnet12, in the first.", NETWORK, least=1, most=4096)
+    widening: float = setting(
+        1.0, "Multiplies conv4's channels after each pool.", NETWORK, least=1, most=4)
+    depth: int = setting(4, "The blocks of conv4. MAML-L has 12.", NETWORK, least=1, most=100)
+    features: str = setting(
+        "mean", "How the last map becomes a vector.", NETWORK, choices=("mean", "flatten"))
+    norm_scale: bool = setting(False, "Give conv4's batch norm a learned scale.", NETWORK)
+    hidden: tuple[int, ...] = setting((40, 40), "The widths of mlp.", NETWORK, least=1, most=2**16)
+    activation: str = setting("relu", "The activation of mlp.", NETWORK, choices=("relu", "tanh"))
+    spread: float = setting(0.0, "How far from 0 the first units of mlp start to bend.", NETWORK)
+    frozen: str = setting(
+        "", "Parameters whose dotted path matches this regular expression keep the values that the "
+        "network came with.", NETWORK)
+    dtype: str = setting(
+        "float32", "The type that a built-in network computes in.", INHERITED,
+        choices=("float32", "bfloat16"))
+
+
+@dataclass(frozen=True)
+class PretrainedSettings:
+    """Pretrained networks"""
+
+    weights: str = setting(
+        "", "A folder with the checkpoint; --network=FOLDER sets it.",
+        IDENTITY | CHANGEABLE | _TASKS)
+    weights_sha256: str = setting("", "The checksum that the weights must have.", INHERITED)
+    adapter_rank: int = setting(
+        16, "Directions that an adapter shrinks in each view.", NETWORK, least=1, most=4096)
+    images_per_class: int = setting(0, "Embed at most this many of a class; 0 is all.", _TASKS)
+    classes_per_split: int = setting(
+        0, "And at most this many of a dataset's split; 0 is all.", _TASKS)
+
+
+@dataclass(frozen=True)
+class WarmStartSettings:
+    """Warm start"""
+
+    warm_steps: int = setting(
+        0, "Steps of supervised training before meta-training.", BUDGET, most=_MOST_STEPS)
+    warm_batch: int = setting(
+        128, "Images in a supervised step; a multiple of 32.", BUDGET, least=32, most=2**16)
+    warm_lr: float = setting(6e-3, "The peak rate of the supervised phase.", BUDGET)
+    warm_muon: float = setting(
+        0.0, "Muon's peak rate for convolution kernels; 0 is off.", BUDGET, most=1)
+    warm_from: str = setting("", "Reuse the warm start of the run in this directory.", IDENTITY)
+
+
+@dataclass(frozen=True)
+class InnerLoopSettings:
+    """Adaptation"""
+
+    head: str = setting(
+        "linear", "A prototype head serves any ways and shots.", LEARNER,
+        choices=("linear", "prototype"))
+    inner_loss: str = setting(
+        "plain", "What the inner steps of a prototype head descend.", LEARNER | SCORING,
+        choices=INNER_LOSSES)
+    mirror_average: bool = setting(
+        False, "A prototype head answers from each image and its mirror.", LEARNER | SCORING)
+    frozen_blocks: int = setting(
+        0, "Leading blocks that are meta-learned but not adapted.", LEARNER, most=100)
+    bn_mode: str = setting(
+        "transductive", "Whose statistics normalize the queries.", LEARNER | SCORING,
+        choices=(*BN_MODES, "stored"))
+    inner_steps: int = setting(5, "Adaptation steps in training.", LEARNER, most=_MOST_INNER_STEPS)
+    test_steps: int = setting(
+        10, "Adaptation steps in validation, test and prediction.", LEARNER | SCORING,
+        most=_MOST_INNER_STEPS)
+    inner_lr: float = setting(0.05, "The inner rate, on the mean loss.", LEARNER)
+    inner_clip: float = setting(0.0, "Clip each element of the inner gradient; 0 is off.", LEARNER)
+    inner_batch: int = setting(
+        10, "Reptile's inner minibatch in training.", LEARNER, least=1, most=_MOST_EXAMPLES)
+    test_batch: int = setting(
+        5, "Reptile's inner minibatch at test.", LEARNER, least=1, most=_MOST_EXAMPLES)
+    full_context: bool = setting(False, "Matching Net's full context embeddings.", LEARNER)
+
+
+@dataclass(frozen=True)
+class OuterLoopSettings:
+    """Meta-training"""
+
+    steps: int = setting(
+        60_000, "Outer steps of the first phase.", BUDGET | LEARNER, most=_MOST_STEPS)
+    meta_batch: int = setting(
+        4, "Tasks in an outer step, over all devices.", LEARNER, least=1, most=2**16)
+    optimizer: str = setting("adam", "The outer optimizer.", LEARNER, choices=("adam", "sgd"))
+    outer_lr: float = setting(1e-3, "The outer rate.", LEARNER)
+    schedule: str = setting(
+        "constant", "The first phase's rate decay.", LEARNER,
+        choices=("constant", "cosine", "linear", "halving"))
+    outer_clip: float = setting(0.0, "Clip each element of the outer gradient; 0 is off.", LEARNER)
+    outer_clip_norm: float = setting(0.0, "Clip the outer gradient's norm; 0 is off.", LEARNER)
+    init_from: str = setting("", "Reuse the first phase of the run in this directory.", IDENTITY)
+    more_steps: int = setting(
+        0, "With --init_from, train its first phase on for this many steps.", IDENTITY,
+        most=_MOST_STEPS)
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """Clusters"""
+
+    clusters: int | Literal["auto"] = setting(
+        5, "How many initializations, or auto.", choices=(AUTO,), least=1, most=1000)
+    cluster_tasks: int = setting(10_000, "Training tasks to cluster.", least=1, most=_MOST_STEPS)
+    cluster_warm_steps: int = setting(
+        0, "Supervised steps after clustering, over all clusters.", most=_MOST_STEPS)
+    cluster_steps: int = setting(40_000, "Outer steps after clustering.", most=_MOST_STEPS)
+    signature: str = setting(
+        "weights", "What is clustered.", choices=("weights", "magnitude", "moments", "features"))
+    signature_steps: int = setting(
+        20, "Adaptation steps of the `weights` signature.", least=1, most=_MOST_INNER_STEPS)
+    signature_size: int = setting(0, "Project signatures to this size; 0 only if over 40,000.")
+    routing: str = setting(
+        "centroids", "How a task picks a start; soft and evidence mix them.",
+        choices=("centroids", "initializations", "support_loss", "soft", "evidence", "random"))
+    routing_steps: int = setting(
+        20, "Adaptation steps in routing, if not to centroids.", most=_MOST_INNER_STEPS)
+    routing_temperature: float = setting(1.0, "Soft routing divides the summed support loss by it.")
+    routing_top: int = setting(0, "Clusters that share a task in soft training; 0 is all.")
+    prune: bool = setting(False, "Keep only the mixed clusters that validation needs.")
+    fall_back: bool = setting(False, "Keep the single initialization if it validates better.")
+    cluster_lr: float = setting(1e-3, "The outer rate after clustering, before its cosine decay.")
+    gather: int = setting(4, "Tasks that a cluster gathers before it is updated.", least=1)
+    control: bool = setting(False, "Also train a control for the same steps, and compare with it.")
+    controls: tuple[str, ...] = setting(
+        ("single",), f"Which, with commas: {', '.join(CONTROLS)}.", choices=CONTROLS)
+
+
+@dataclass(frozen=True)
+class ScoringSettings:
+    """Scoring"""
+
+    episodes: int = setting(
+        600, "Test episodes for each domain.", SCORING, least=2, most=_MOST_EPISODES)
+    val_episodes: int = setting(
+        200, "Validation episodes for each domain.", least=1, most=_MOST_EPISODES)
+    validations: int = setting(
+        20, "How often each phase is validated after its start.", least=1, most=10**5)
+
+
+@dataclass(frozen=True)
+class ResourceSettings:
+    """Memory and resuming"""
+
+    checkpoint_every: int = setting(500, "Outer steps between checkpoints.", CHANGEABLE, least=1)
+    allow_edits: bool = setting(
+        False, "Go on although your own code has been edited.", CHANGEABLE | SCORING)
+    remat: bool = setting(
+        False, "Recompute inner steps in the backward pass, to save memory.", CHANGEABLE)
+    task_chunk: int = setting(
+        0, "Tasks that a device works on at once; 0 suits the backend.", CHANGEABLE | SCORING)
 # fmt: on
 
 
-# Past these a run would hang or overflow. `limits` refuses what does not fit in memory.
-_MOST = {
-    100: "depth frozen_blocks shared_blocks cluster_rounds",
-    1000: "clusters",
-    4096: "filters",
-    10**4: "ways inner_steps test_steps signature_steps routing_steps",
-    2**16: "hidden meta_batch warm_batch",
-    10**5: "shots queries inner_batch test_batch validations",
-    10**6: "episodes val_episodes",
-    10**7: "steps more_steps warm_steps cluster_warm_steps cluster_steps cluster_tasks",
-}
-_LIMITS = {name: most for most, names in _MOST.items() for name in names.split()}
-_GROUPS = {
-    title: tuple(one._replace(most=_LIMITS.get(one.name, one.most)) for one in group)
-    for title, group in _GROUPS.items()
-}
+@dataclass(frozen=True)
+class Config(
+    RunSettings,
+    TaskSettings,
+    TableSettings,
+    ImageSettings,
+    NetworkSettings,
+    PretrainedSettings,
+    WarmStartSettings,
+    InnerLoopSettings,
+    OuterLoopSettings,
+    ClusterSettings,
+    ScoringSettings,
+    ResourceSettings,
+):
+    """All the settings of a run. Making one checks them, also through `dataclasses.replace`."""
 
-
-def groups() -> dict[str, tuple[Setting, ...]]:
-    """The settings under their headings, with each task kind's own after the tasks'."""
-    kinds = {kind.name.capitalize(): kind.settings for kind in KINDS if kind.settings}
-    first, *rest = (dict([item]) for item in _GROUPS.items())
-    return first | rest[0] | kinds | _GROUPS
-
-
-def fields(*traits: str) -> dict[str, Setting]:
-    """The settings that have any of these traits, or all of them."""
-    every = (setting for group in groups().values() for setting in group)
-    return {one.name: one for one in every if not traits or set(traits) & set(one.traits.split())}
-
-
-def check_setting(name: str, value: Any) -> Any:
-    """`value` as it is stored. Refuses one that is wrong whatever the other settings are."""
-    known = fields()
-    if name not in known:
-        raise UserError(f"There is no setting named {name}.{nearest(name, known)}")
-    if name == "dataset" and isinstance(value, str):
-        value = (value,)
-    value = known[name].check(value)
-    choices = {"method": method_names(), "network": ("", *NETWORKS)}.get(name)
-    if choices and value not in choices and not user_code.is_own(value):
-        raise UserError(
-            f"--{name} must be one of: {', '.join(filter(None, choices))}; {_REF}. Got {value!r}."
-        )
-    return value
-
-
-class Config(Settings):
-    """A run's resolved settings. The defaults are the paper's; `presets` applies a preset."""
-
-    def __init__(self, **values: Any) -> None:
-        defaults = {name: setting.default for name, setting in fields().items()}
-        super().__init__(defaults | {name: check_setting(name, x) for name, x in values.items()})
-        for wrong, message in self._conflicts():
-            if wrong:
+    def __post_init__(self) -> None:
+        for name in SETTINGS:
+            object.__setattr__(self, name, check_setting(name, getattr(self, name)))
+        for is_wrong, message in self._conflicts():
+            if is_wrong:
                 raise UserError(message)
 
+    @property
+    def base_method(self) -> str:
+        """The method without TSA: a built-in name, or a reference to the user's code."""
+        return base_of(self.method)
+
+    @property
+    def clustered(self) -> bool:
+        """Whether the method is wrapped in TSA."""
+        return self.tsa or self.base_method != self.method
+
+    @property
+    def mixed(self) -> bool:
+        """Whether every cluster has a part in each prediction."""
+        return self.clustered and self.routing in ("soft", "evidence")
+
+    @property
+    def label(self) -> str:
+        """The method's name in results."""
+        name = short_name(self.base_method)
+        return f"tsa_{name}" if self.clustered else name
+
+    @property
+    def stores_statistics(self) -> bool:
+        """Whether the model keeps the batch-norm statistics of its training images."""
+        return self.warm_steps > 0 and self.head == "prototype"
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings by name."""
+        return {name: getattr(self, name) for name in SETTINGS}
+
+    def to_json(self) -> dict[str, Any]:
+        """The settings as they are stored, with lists in place of tuples."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in self.as_dict().items()}
+
+    def updated(self, changes: Mapping[str, Any]) -> "Config":
+        """A copy with some settings changed, when their names are not known in advance."""
+        return Config(**self.as_dict() | {k: check_setting(k, v) for k, v in changes.items()})
+
     def _conflicts(self) -> list[tuple[bool, str]]:
-        steered = self.clustered and (self.recluster or self.share_steps == "gain")
-        stopped, shares = self.clustered and self.stop_each, self.clustered and self.shared_blocks
+        add_tsa = " Add --tsa." if is_user_code(self.method) else ""
         return [
             (not self.dataset, "--dataset is empty. Give a name or a path, or leave it out."),
             (self.more_steps > 0 and not self.init_from, "--more_steps needs --init_from=RUN."),
@@ -252,28 +377,11 @@ class Config(Settings):
                 self.mirror_average and not self.stores_statistics,
                 "--mirror_average needs a warm start and --head=prototype.",
             ),
-            (
-                (steered or stopped) and self.routing != "centroids",
-                "--stop_each, --recluster and --share_steps=gain need --routing=centroids.",
-            ),
-            (
-                steered and not (self.cluster_warm_steps and self.warm_together),
-                "--recluster and --share_steps=gain act between rounds of supervised steps. Give "
-                "--cluster_warm_steps and --warm_together.",
-            ),
-            (
-                stopped and self.recluster,
-                "--stop_each needs each cluster to keep its tasks. Leave out --recluster.",
-            ),
-            (
-                bool(shares and self.cluster_warm_steps) and not self.warm_together,
-                "Clusters that are warmed in turn cannot share blocks. Add --warm_together.",
-            ),
             (not self.controls, f"--controls needs one or more of: {', '.join(CONTROLS)}."),
             (
                 self.control and not self.clustered,
                 f"--control compares TSA with its base method, and {self.label} has no clusters."
-                + " Add --tsa." * user_code.is_own(self.method),
+                f"{add_tsa}",
             ),
             (
                 self.clustered and self.clusters != AUTO and self.clusters > self.cluster_tasks,
@@ -281,48 +389,67 @@ class Config(Settings):
             ),
         ]
 
-    @property
-    def base_method(self) -> str:
-        """The method without TSA: a built-in name, or a reference."""
-        return base_of(self.method)
 
-    @property
-    def clustered(self) -> bool:
-        return self.tsa or self.base_method != self.method
+@dataclass(frozen=True)
+class PartialConfig(Config):
+    """The settings before a preset has filled them in. Presets and task kinds read these.
 
-    @property
-    def mixed(self) -> bool:
-        """Whether every cluster has a part in each prediction."""
-        return self.clustered and self.routing in ("soft", "evidence")
+    A setting that is not known yet has its declared default. `"steps" in run` tells them apart.
 
-    @property
-    def label(self) -> str:
-        """What results call the method."""
-        return "tsa_" * self.clustered + user_code.short_name(self.base_method)
+    Attributes:
+        known: The names of the settings that the user gave, or that the data decide.
+        images: Whether the inputs are images. It is false until the data is open.
+        classify: Whether the targets are classes, likewise.
+    """
 
-    @property
-    def stores_statistics(self) -> bool:
-        return self.warm_steps > 0 and self.head == "prototype"
-
-    def replace(self, **changes: Any) -> "Config":
-        """A checked copy with some settings changed."""
-        return Config(**{**self, **changes})
-
-    def to_dict(self) -> dict[str, Any]:
-        """The settings as JSON would give them back."""
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in self.items()}
+    known: frozenset[str] = frozenset()
+    images: bool = False
+    classify: bool = False
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> "Config":
-        """The settings of a stored run."""
-        if unknown := sorted(set(values) - set(fields())):
-            raise UserError(f"This version of tsa-jax has no setting named {', '.join(unknown)}.")
-        if "network" not in values:  # The first runs had the one network of their kind.
-            values = {**values, "network": kind_of(values["dataset"], values).network}
-        return cls(**values)
+    def of(cls, known: Mapping[str, Any], **facts: bool) -> "PartialConfig":
+        """The partial config in which exactly these settings are known."""
+        values: dict[str, Any] = {name: check_setting(name, x) for name, x in known.items()}
+        return cls(**values | facts, known=frozenset(known))
+
+    def knowing(self, **values: Any) -> "PartialConfig":
+        """A copy in which these settings are known too."""
+        known = {name: getattr(self, name) for name in self.known}
+        return self.of(known | values, images=self.images, classify=self.classify)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.known
+
+    def get(self, name: str, otherwise: Any = None) -> Any:
+        """The setting's value if it is known."""
+        return getattr(self, name) if name in self.known else otherwise
+
+    def _conflicts(self) -> list[tuple[bool, str]]:
+        return []  # The preset may yet resolve them.
+
+
+GROUPS: dict[str, dict[str, Setting]] = {
+    str(group.__doc__): settings_of(group) for group in Config.__bases__
+}
+"""The settings under the headings that `--help` shows."""
+
+SETTINGS = {name: one for group in GROUPS.values() for name, one in group.items()}
+
+
+def settings_with(role: Role) -> list[str]:
+    """The names of the settings that have any part of `role`."""
+    return [name for name, one in SETTINGS.items() if one.role & role]
+
+
+def check_setting(name: str, value: Any) -> Any:
+    """Converts `value` to the setting's type. Refuses one that no run could have."""
+    if name not in SETTINGS:
+        raise UserError(f"There is no setting named {name}.{nearest(name, SETTINGS)}")
+    if name == "dataset" and isinstance(value, str):
+        value = (value,)  # A path may have commas in it.
+    return SETTINGS[name].check(value)
 
 
 def base_of(method: str) -> str:
-    """`tsa_maml` -> `maml`. Any other name, and any reference, is its own base."""
-    base = method.removeprefix("tsa_")
-    return base if base in METHODS else method
+    """`tsa_maml` -> `maml`. A reference to the user's code is its own base."""
+    return method if ":" in method else method.removeprefix("tsa_")

@@ -8,7 +8,7 @@ import jax
 from tsa_jax.core import target
 from tsa_jax.core.settings import Setting
 
-NAMES = ("cpu", "plain", "pooled", "products", "channels")
+NAMES = ("cpu", "plain", "pooled", "products")
 SETTING = Setting(
     "formulation",
     "auto",
@@ -34,7 +34,7 @@ def formulation(name: str | None) -> Iterator[None]:
     and stored models do not depend on it.
 
     Args:
-        name: `auto`, `cpu`, `plain`, `pooled`, `products` or `channels`; None changes nothing.
+        name: `auto`, `cpu`, `plain`, `pooled` or `products`; None changes nothing.
     """
     before = _chosen.get_global()
     _chosen.set_global(before if name is None else SETTING.check(name))

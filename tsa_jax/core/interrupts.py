@@ -4,13 +4,10 @@ import contextlib
 import os
 import select
 import signal
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from typing import Any
-
-from tsa_jax.core import rehearsal
 
 # The seconds that a process is given to stop by itself.
 GRACE = 60.0
@@ -44,12 +41,10 @@ def deferred() -> Iterator[None]:
             raise KeyboardInterrupt
         _received.append(number)
 
-    saves = _in_main_thread() and not rehearsal.active()
-    numbers = (signal.SIGINT, signal.SIGTERM) if saves else ()
+    numbers = (signal.SIGINT, signal.SIGTERM) if _in_main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        with enforced():
-            yield
+        yield
     finally:
         _received.clear()
         for number, handler in previous.items():
@@ -60,9 +55,10 @@ def deferred() -> Iterator[None]:
 def enforced() -> Iterator[None]:
     """Ends the process if it does not leave this block soon after SIGTERM or a second Ctrl-C.
 
+    Only the command line uses it: the library never ends its caller's process.
+
     Python runs a handler only between two instructions of the main thread, so never while that
-    is stuck in native code. But it writes each signal's number to a pipe at once. An
-    interactive session holds other work, so Ctrl-C never ends one.
+    is stuck in native code. But it writes each signal's number to a pipe at once.
     """
     if not _in_main_thread() or not _watching.acquire(blocking=False):
         yield
@@ -91,7 +87,7 @@ def _watch(reader: int) -> None:
         if select.select([reader], [], [], _TICK if counting else None)[0]:
             if not (number := os.read(reader, 1)[0]):
                 return
-            if number == signal.SIGINT and signals and not hasattr(sys, "ps1"):
+            if number == signal.SIGINT and signals:
                 left, counting = min(left, GRACE_IF_REPEATED), True
             counting |= number == signal.SIGTERM
             if number in (signal.SIGINT, signal.SIGTERM):

@@ -4,18 +4,20 @@ Arrays that enter or leave a pmapped function have a first axis of this host's d
 """
 
 import pickle
-from collections.abc import Callable
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
-from tsa_jax.core import rehearsal
+from tsa_jax.core.constants import Hoisted
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
 
 AXIS = "devices"
 T = TypeVar("T")
+_replicas: dict[int, jax.Array] = {}  # Of frozen parameters, by the `id` of the original.
 
 
 def connect(
@@ -36,7 +38,7 @@ def connect(
     jax.distributed.initialize(coordinator, processes, process_id, **options)
 
 
-def greet() -> None:
+def warm_up_collectives() -> None:
     """Makes each kind of exchange once, while the hosts are still in step.
 
     On a CPU a group of devices waits only 30 seconds for its first, and a day for later ones.
@@ -45,7 +47,7 @@ def greet() -> None:
         from_leader(lambda: None)
         ones = np.ones(jax.local_device_count(), np.int32)
         of_all_hosts(ones)
-        jax.block_until_ready(pmap(lambda x: jax.lax.psum(x, AXIS))(ones))
+        jax.block_until_ready(Program(lambda x: jax.lax.psum(x, AXIS))(ones))
 
 
 def check_connected() -> None:
@@ -57,14 +59,72 @@ def check_connected() -> None:
         )
 
 
-def pmap(fn: Callable[..., PyTree], donate: tuple[int, ...] = ()) -> Callable[..., PyTree]:
-    """Runs `fn` on every device of every host, with collectives over `AXIS`.
+class Program:
+    """`pmap(fn)` over every device of every host, with collectives over `AXIS`.
+
+    Device arrays that `fn` closes over, such as frozen parameters, are passed as arguments.
 
     Args:
         donate: The arguments whose buffers the results may take over.
     """
-    run = jax.pmap(fn, axis_name=AXIS, donate_argnums=donate)
-    return lambda *args: rehearsal.note(fn, args, donate) if rehearsal.active() else run(*args)
+
+    def __init__(self, fn: Callable[..., PyTree], donate: tuple[int, ...] = ()) -> None:
+        self.fn, self._hoisted = fn, Hoisted(fn)
+        self._donate = tuple(position + 1 for position in donate)
+        self._run = jax.pmap(self._hoisted.function, axis_name=AXIS, donate_argnums=self._donate)
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        return self._hoisted.call(lambda arrays: self._run(list(map(_replicas_of, arrays)), *args))
+
+    def trace(self, mesh: Any, *args: PyTree) -> jax.stages.Traced:
+        """Traces the program for a mesh whose devices need not be here. Only shapes are read."""
+        sharding = jax.NamedSharding(mesh, jax.P(AXIS))
+
+        def on_one_device(*rows: PyTree) -> PyTree:
+            outputs = self._hoisted.function(*jax.tree.map(lambda x: x[0], rows))
+            return jax.tree.map(lambda x: x[None], outputs)
+
+        def sharded(x: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+            return jax.ShapeDtypeStruct((mesh.size, *shape), dtype, sharding=sharding)
+
+        everywhere = jax.shard_map(
+            on_one_device, mesh=mesh, in_specs=jax.P(AXIS), out_specs=jax.P(AXIS), check_vma=False
+        )
+        trace = jax.jit(everywhere, donate_argnums=self._donate).trace
+        shapes = jax.tree.map(lambda x: sharded(x, x.shape[1:]), args)
+        return self._hoisted.call(
+            lambda arrays: trace([sharded(x, x.shape) for x in arrays], *shapes)
+        )
+
+
+class Call(NamedTuple):
+    """A program with arguments of the shapes that a run would give it, for `tsa-jax compile`.
+
+    Attributes:
+        name: What the program does within its phase; empty for the phase's training step.
+        resident: If an argument is a split that stays on the devices afterwards, its name and size.
+    """
+
+    name: str
+    program: Program
+    args: tuple[PyTree, ...]
+    resident: tuple[Hashable, int] | None = None
+
+
+def placeholders(shapes: PyTree, *leading: int) -> PyTree:
+    """Arrays of zeros that take no memory, with these shapes after any `leading` axes."""
+    return jax.tree.map(
+        lambda x: np.broadcast_to(np.zeros((), x.dtype), (*leading, *x.shape)), shapes
+    )
+
+
+def _replicas_of(array: jax.Array) -> jax.Array:
+    """A copy on each device, which all programs share for as long as the original lives."""
+    if id(array) not in _replicas:
+        _replicas[id(array)] = upload(replicate(np.array(array)))
+        weakref.finalize(array, _replicas.pop, id(array))
+    return _replicas[id(array)]
 
 
 def is_leader() -> bool:
@@ -80,15 +140,13 @@ def replicate(tree: PyTree) -> PyTree:
 
 def upload(tree: PyTree) -> PyTree:
     """Starts sending each local device its row. On a CPU the result may share `tree`'s memory."""
-    if rehearsal.active():
-        return tree
     mesh = jax.sharding.Mesh(jax.local_devices(), (AXIS,))
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P(AXIS)))
 
 
 def place(tree: PyTree) -> PyTree:
     """Replicas with buffers of their own, which may be donated, laid out as `pmap` returns them."""
-    return replicate(tree) if rehearsal.active() else pmap(_same)(replicate(tree))
+    return Program(_same)(replicate(tree))
 
 
 def _same(values: PyTree) -> PyTree:

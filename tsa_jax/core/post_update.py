@@ -15,19 +15,19 @@ class WithPostUpdate:
     Whatever the rule counts is kept among the parameters, and so is saved and resumed with them.
 
     Attributes:
-        advance: `(before, after, metrics) -> params`, from the parameters on either side of the
+        post_update: `(before, after, metrics) -> params`, from the parameters on either side of the
             step and its mean metrics. Counts are read from `before`, which no optimizer touched.
     """
 
     loss: Callable[[PyTree, jax.Array, Task], tuple[jax.Array, Metrics]]
-    advance: Callable[[PyTree, PyTree, Metrics], PyTree]
+    post_update: Callable[[PyTree, PyTree, Metrics], PyTree]
 
     def __call__(self, params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         return self.loss(params, key, task)
 
 
-def advance(learner: Learner, before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
+def apply_post_update(learner: Learner, before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
     """`after`, changed by the learner's rule if it has one."""
     if isinstance(learner.loss, WithPostUpdate):
-        return learner.loss.advance(before, after, metrics)
+        return learner.loss.post_update(before, after, metrics)
     return after

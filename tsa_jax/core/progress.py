@@ -31,7 +31,7 @@ def bar(label: str | None, total: int, unit: str, done: int = 0) -> Any:
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
     """Hides the bars and the phases' findings, for a run whose results are thrown away."""
-    phases = logging.getLogger("tsa_jax.recipes")
+    phases = logging.getLogger("tsa_jax.pipeline")
     level, token = phases.level, _HIDDEN.set(True)
     phases.setLevel(logging.WARNING)
     try:

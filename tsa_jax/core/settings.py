@@ -1,34 +1,54 @@
-"""What a setting is, how its value is checked, and a read-only view of many."""
+"""How a setting is declared, and how a value given for it is checked and converted."""
 
 import ast
+import copy
+import dataclasses
 import difflib
+import enum
 import json
 import math
 import numbers
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from tsa_jax.core.errors import UserError
 
 _NUMBERS: Any = numbers.Real
 _LARGEST_INTEGER = 2**31 - 1
+_REFERENCE = re.compile(r"(.+\.py|(?!tfds:)[^\W\d][\w.]*):([^\W\d][\w.]*)", re.DOTALL)
+_PYTHON_OBJECT = re.compile(r"<python:(.*)>", re.DOTALL)
+T = TypeVar("T")
+
+
+class Role(enum.Flag):
+    """What becomes of a setting when a run is resumed, reused or scored again."""
+
+    NONE = 0
+    IDENTITY = enum.auto()
+    """It says which run is meant, so a resumed run never takes it from the stored settings."""
+    CHANGEABLE = enum.auto()
+    """It may change between stopping and resuming."""
+    SCORING = enum.auto()
+    """`tsa-jax evaluate` may change it."""
+    NETWORK = enum.auto()
+    """It shapes the weights, so a run that reuses another's must have the same value."""
+    INHERITED = enum.auto()
+    """It carries over from the run of `--init_from` or `--warm_from`, unless it is given."""
+    LEARNER = enum.auto()
+    """It carries over from the run of `--init_from` only."""
+    BUDGET = enum.auto()
+    """The reused run has spent it, so that run's value overrides a given one."""
 
 
 class Setting(NamedTuple):
     """A keyword of `tsa_jax.run`, and the flag of the same name.
 
     Attributes:
-        default: Its value unless a preset has another, and in a stored run that lacks it. So it
-            must keep the behaviour that runs had without the setting. Its type is the setting's.
-        choices: The text that it may be.
+        default: Its value unless a preset has another. Its type is the setting's type.
+        choices: The strings that it may be.
         least, most: The range of a number.
-        traits: Words from this list. `network`: a reused run fixes it. `inherited`: it carries
-            over from any reused run, and `learner` from `init_from` only. `budget`: the reused
-            run has spent it. `free`: it may change between a stop and a resume. `scoring`:
-            `evaluate` may change it. `named`: it says which run is meant, so a resumed run never
-            takes it from its record. `clusters`: only TSA uses it.
     """
 
     name: str
@@ -37,7 +57,7 @@ class Setting(NamedTuple):
     choices: tuple[str, ...] = ()
     least: float = 0
     most: float = math.inf
-    traits: str = ""
+    role: Role = Role.NONE
 
     def check(self, value: Any) -> Any:
         """`value` in this setting's own type, or a `UserError`."""
@@ -78,28 +98,50 @@ class Setting(NamedTuple):
         return UserError(f"--{self.name} must be {wanted}. Got {value!r}.")
 
 
-class Settings(Mapping[str, Any]):
-    """Values by name, which are attributes too."""
+def setting(
+    default: T,
+    help: str,
+    role: Role = Role.NONE,
+    *,
+    choices: tuple[str, ...] = (),
+    least: float = 0,
+    most: float = math.inf,
+) -> T:
+    """Declares a field of a dataclass as a setting. `settings_of` reads the declarations back."""
+    declared = Setting("", default, help, choices, least, most, role)
+    return dataclasses.field(
+        default_factory=lambda: copy.copy(default), metadata={"setting": declared}
+    )
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = dict(values)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._values:
-            raise AttributeError(name)
-        return self._values[name]
+def settings_of(group: type) -> dict[str, Setting]:
+    """The settings that a dataclass declares, by name."""
+    return {
+        field.name: field.metadata["setting"]._replace(name=field.name)
+        for field in dataclasses.fields(group)
+    }
 
-    def __getitem__(self, name: str) -> Any:
-        return self._values[name]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._values)
+def is_user_code(value: str) -> bool:
+    """Whether a setting's value stands for the user's code, and not for a name or a path."""
+    is_reference = split_reference(value) is not None and not os.path.exists(value)
+    return is_reference or is_python_object(value)
 
-    def __len__(self) -> int:
-        return len(self._values)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._values})"
+def is_python_object(value: str) -> bool:
+    """Whether a stored value stands for an object that was passed in and cannot be imported."""
+    return _PYTHON_OBJECT.fullmatch(value) is not None
+
+
+def split_reference(value: str) -> tuple[str, str] | None:
+    """The two parts of `FILE.py:NAME` or `package.module:NAME`; None for any other text."""
+    match = _REFERENCE.fullmatch(value)
+    return (match[1], match[2]) if match else None
+
+
+def short_name(value: str) -> str:
+    """The NAME of a reference to the user's code. A built-in name is returned as it is."""
+    return value.removesuffix(">").rpartition(":")[2] if is_user_code(value) else value
 
 
 def as_text(value: Any) -> str:

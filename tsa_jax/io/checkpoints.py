@@ -48,7 +48,7 @@ class Checkpoints:
 
     def restore(self, like: PyTree) -> tuple[PyTree, dict[str, Any]] | None:
         """The newest sound checkpoint's arrays and notes, or None. Damaged ones are set aside."""
-        found = parallel.from_leader(self._newest)
+        found = self.newest()
         if found is None:
             return None
         arrays, notes = found
@@ -64,6 +64,10 @@ class Checkpoints:
     def notes(self) -> dict[str, Any]:
         """The notes of the newest checkpoint, or an empty dict."""
         return parallel.from_leader(lambda: (self._newest() or ({}, {}))[1])
+
+    def newest(self) -> tuple[dict[str, np.ndarray], dict[str, Any]] | None:
+        """The newest sound checkpoint's arrays by name, and its notes; or None."""
+        return parallel.from_leader(self._newest)
 
     def foreign(self, difference: str, remedy: str = "") -> UserError:
         """The refusal to resume from another experiment's checkpoints."""

@@ -4,9 +4,11 @@ import json
 import os
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from tsa_jax.core.errors import UserError
+from tsa_jax.core.types import Clustered, PyTree
 from tsa_jax.io import named_arrays
 from tsa_jax.io.files import as_path, fetched, write_atomically
 
@@ -64,3 +66,31 @@ def read_model(path: str | os.PathLike[str], *, warm: bool = False) -> StoredMod
     if (kind == "warm_start") != warm:
         raise UserError(f"{path} holds another phase of a run. Use the run's model.safetensors.")
     return StoredModel(kind, about, arrays)
+
+
+def trained_on(about: dict[str, Any]) -> list[dict[str, Any]]:
+    """The records of a model's own data, and of any run that it was started from."""
+    return [*about.get("data", []), *about.get("earlier_data", [])]
+
+
+def as_stored(params: PyTree, about: dict[str, Any], warm: bool = False) -> StoredModel:
+    """What a file holds of these parameters, or with `warm` of the result of a warm start."""
+    kind = "warm_start" if warm else "clustered" if isinstance(params, Clustered) else "single"
+    return StoredModel(kind, about, named_arrays.flatten(params))
+
+
+def restore(stored: StoredModel, like: PyTree, path: str | os.PathLike[str]) -> PyTree:
+    """The stored arrays in the structure of `like`, whose shapes are one initialization's."""
+    try:
+        params = named_arrays.unflatten(like, stored.arrays)
+        ours, theirs = (x.reference if isinstance(x, Clustered) else x for x in (like, params))
+        shapes = zip(jax.tree.leaves(ours), named_arrays.flatten(theirs).items(), strict=True)
+        odd = [name for wanted, (name, array) in shapes if wanted.shape != np.shape(array)]
+    except KeyError as error:
+        odd = list(error.args)
+    if odd:
+        raise UserError(
+            f"{path} holds a model of another shape: {odd[0]} differs. Give the network, the "
+            "method and the --ways, --head and --frozen_blocks that it was trained with."
+        )
+    return params

@@ -19,10 +19,9 @@ from tsa_jax.io.flag_file import flag_file
 from tsa_jax.io.metrics_log import METRICS, MetricsLog
 from tsa_jax.io.model_file import StoredModel
 from tsa_jax.io.results import RESULTS, Record, read_record, used_settings, write_record
-from tsa_jax.training import profiling
 
 SETTINGS, FLAGS, PICTURE = "settings.json", "flags.txt", "overview.png"
-CLUSTERING, SECONDS, FOLDS = "clustering.json", "seconds.json", "folds"
+CLUSTERING, SECONDS, FOLDS, PROFILE = "clustering.json", "seconds.json", "folds", "profile"
 WARM_START, FIRST_PHASE = "warm_start.safetensors", "first_phase.safetensors"
 CLUSTER_STARTS = "cluster_starts.safetensors"
 CLUSTER_WARM, CONTROL_WARM = "cluster_warm.safetensors", "control_warm.safetensors"
@@ -40,7 +39,7 @@ _OURS = (
         for name in ("control", "wide_control")
         for file in (WARM_START, FIRST_PHASE)
     ),
-    profiling.FOLDER,
+    PROFILE,
 )
 _log = logging.getLogger(__name__)
 
@@ -60,8 +59,11 @@ class _LoggedCheckpoints(Checkpoints):
 class Workdir:
     """The directory of the run being trained. Every host calls it; only the leader writes there."""
 
-    def __init__(self, path: str | os.PathLike[str], checkpoint_every: int) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], checkpoint_every: int, *, profile: bool = False
+    ) -> None:
         self.path, self._every = as_path(path).absolute(), checkpoint_every
+        self._profile = profile
         self._metrics: MetricsLog | None = None
 
     @contextlib.contextmanager
@@ -139,6 +141,23 @@ class Workdir:
     def _flush(self) -> None:
         parallel.from_leader(lambda: self._metrics.flush() if self._metrics else None)
 
+    @contextlib.contextmanager
+    def training(self, phase: str, after_steps: int = 0) -> Iterator[dict[str, Any]]:
+        """Gives `train`'s `checkpoints`, `log` and `profile` for a phase, and then notes its time.
+
+        Args:
+            after_steps: The steps of this phase that a reused run has taken, and logged.
+        """
+        checkpoints, log = self.checkpoints(phase), self.logger(phase)
+        before = (self.read(SECONDS) or {}).get("seconds", {}).get(phase, 0.0) if after_steps else 0
+        yield {
+            "checkpoints": checkpoints,
+            "log": lambda step, values: log(after_steps + step, values),
+            "profile": self.path / PROFILE / phase if self._profile else None,
+        }
+        notes = checkpoints.notes()
+        self.note_seconds(phase, before + notes.get("seconds", 0.0), notes.get("timed"))
+
     def checkpoints(self, phase: str) -> Checkpoints:
         """A phase's checkpoints. The claim has already shown that they are this run's."""
         return _LoggedCheckpoints(self.path / "checkpoints" / phase, self._every, self._flush)
@@ -189,13 +208,19 @@ class Workdir:
         self._flush()
         parallel.from_leader(lambda: write_record(self.path / name, record))
 
-    def note_seconds(self, phase: str, seconds: float, loops: Sequence[Record] = ()) -> None:
-        """Records how long a phase took, and its speed from the checkpoints' notes of its loops."""
+    def note_seconds(
+        self, phase: str, seconds: float, timed: Sequence[float] | None = None
+    ) -> None:
+        """Records how long a phase took.
+
+        Args:
+            timed: For its speed: the steps that were timed, their seconds, and how many of those
+                were spent waiting for tasks.
+        """
         so_far = self.read(SECONDS) or {}
         record = {key: dict(so_far.get(key, {})) for key in ("seconds", "speed")}
         record["seconds"][phase] = round(seconds, 1)
-        timed = [notes["timed"] for notes in loops if "timed" in notes]
-        steps, stepping, waiting = (sum(row[i] for row in timed) for i in range(3))
+        steps, stepping, waiting = timed or (0, 0, 0)
         if stepping:
             record["speed"][phase] = {
                 "steps_per_second": float(f"{steps / stepping:.4g}"),

@@ -1,17 +1,23 @@
 """The built-in regression suites as a kind of task."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from tsa_jax.core import constants
+from tsa_jax.core.config import Config, PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import mean_squared_error
-from tsa_jax.core.settings import Settings
-from tsa_jax.core.types import Batch
-from tsa_jax.data.curves import SUITES, RegressionTasks
-from tsa_jax.kinds.kind import SPLITS, Problem, Record, TaskKind
+from tsa_jax.core.types import Batch, Learner, PyTree, TaskSource
+from tsa_jax.data.curves import SUITES, X_RANGE, RegressionTasks
+from tsa_jax.kinds.kind import SPLITS, Contender, Problem, Record, TaskKind
+from tsa_jax.training import batches
+from tsa_jax.training.inference import answer
+
+_FITS_PER_DOMAIN = 2
 
 
 class Curves(TaskKind):
@@ -19,7 +25,9 @@ class Curves(TaskKind):
 
     name = "curves"
 
-    def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
+    def __init__(
+        self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
+    ) -> None:
         if len(dataset) > 1:
             raise UserError(
                 "A regression suite cannot be mixed with other datasets. Give --dataset once."
@@ -27,23 +35,68 @@ class Curves(TaskKind):
         self.facts, self._suite = {}, dataset[0]
 
     @classmethod
-    def claims(cls, dataset: Sequence[Any], given: Mapping[str, Any]) -> bool:
+    def claims(cls, dataset: Sequence[Any], given: Config) -> bool:
         return any(isinstance(spec, str) and spec in SUITES for spec in dataset)
 
     @classmethod
-    def restore(cls, config: Settings, notes: Record) -> Problem:
+    def restore(cls, config: Config, notes: Record) -> Problem:
         points = jax.ShapeDtypeStruct((config.shots, 1), np.float32)
         title, error = f"{config.shots}-shot regression", mean_squared_error
         return Problem(title, Batch(points, points), 1, False, error, error, "mse", False)
 
-    def tasks(self, config: Settings, splits: Sequence[str] = SPLITS) -> RegressionTasks:
+    def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> RegressionTasks:
         shape = {"shots": config.shots, "queries": config.queries}
         return RegressionTasks(self._suite, **shape, seed=config.seed)
 
-    def episode_facts(self, config: Settings, split: str) -> list[Any]:
+    def episode_facts(self, config: Config, split: str) -> list[Any]:
         return [[self._suite], [1, config.shots, config.queries, 0]]
 
-    def paper(self, run: Settings) -> Record:
+    def examples(
+        self, tasks: TaskSource, models: Mapping[str, Contender], config: Config
+    ) -> Record:
+        """The first test tasks of each family, with every model's fit and 90% interval.
+
+        Curves are given at evenly spaced points of `X_RANGE`.
+        """
+        assert isinstance(tasks, RegressionTasks)
+        domains, x = tasks.domains, np.linspace(*X_RANGE, 61, dtype=np.float32)
+        indices = np.arange(_FITS_PER_DOMAIN * len(domains))
+        support = tasks.sample("test", indices).support
+
+        def fit_all(learner: Learner, params: PyTree) -> PyTree:
+            def fit_one(key: jax.Array, support: Batch) -> PyTree:
+                found = answer(learner, params, key, support, x[:, None])
+                return found.outputs, found.distribution and found.distribution.interval()
+
+            keys = batches.task_keys(
+                batches.stream(config.seed, "test"), jax.numpy.asarray(indices)
+            )
+            return jax.vmap(fit_one)(keys, support)
+
+        fits = {
+            label: jax.device_get(
+                constants.jit(functools.partial(fit_all, model.learner))(model.params)
+            )
+            for label, model in models.items()
+        }
+        records = [
+            {
+                "domain": domains[i % len(domains)],
+                "truth": _rounded(tasks.curve("test", int(i), x)),
+                "support_x": _rounded(support.inputs[i]),
+                "support_y": _rounded(support.targets[i]),
+                "curves": {label: _rounded(means[i]) for label, (means, _) in fits.items()},
+                "bands": {
+                    label: [_rounded(bound[i]) for bound in bounds]
+                    for label, (_, bounds) in fits.items()
+                    if bounds
+                },
+            }
+            for i in indices
+        ]
+        return {"fits": records}
+
+    def paper(self, run: PartialConfig) -> Record:
         """The paper has no regression, so this is its algorithm on a small, common set-up."""
         return {
             "bn_mode": "support",
@@ -62,7 +115,7 @@ class Curves(TaskKind):
             "checkpoint_every": 2500,
         }
 
-    def quick(self, run: Settings) -> Record:
+    def quick(self, run: PartialConfig) -> Record:
         # A cluster steps on a task or two, whose gradient may be huge. The control gets the same.
         clustered = {"outer_clip_norm": 1.0, "spread": 4.0} if run.clustered else {}
         return clustered | {
@@ -81,3 +134,7 @@ class Curves(TaskKind):
             "val_episodes": 1000,
             "episodes": 3000,
         }
+
+
+def _rounded(values: np.ndarray) -> list[float | None]:
+    return [round(float(x), 3) if np.isfinite(x) else None for x in values.ravel()]

@@ -1,16 +1,16 @@
 """A user's own `TaskSource` as a kind of task. Its first tasks say what the problem is."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from tsa_jax.core.config import Config, PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import accuracy, cross_entropy, mean_squared_error
 from tsa_jax.core.notices import notice
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Batch, Padded, PyTree, Task, TaskSource
 from tsa_jax.kinds.kind import SPLITS, Problem, Record, TaskKind
 
@@ -26,7 +26,9 @@ class OwnSource(TaskKind):
     name = "source"
     draws_classes = True
 
-    def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
+    def __init__(
+        self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
+    ) -> None:
         self._source, self._flag = dataset[0], f"--dataset={given.dataset[0]}"
         self._check_source(len(dataset))
         self.first_tasks = {split: self._sample(split, np.arange(_TRIED)) for split in SPLITS}
@@ -44,11 +46,11 @@ class OwnSource(TaskKind):
         self.facts = {"shots": shots, "queries": queries} | ({"ways": ways} if ways > 1 else {})
 
     @classmethod
-    def claims(cls, dataset: Sequence[Any], given: Mapping[str, Any]) -> bool:
+    def claims(cls, dataset: Sequence[Any], given: Config) -> bool:
         return True
 
     @classmethod
-    def restore(cls, config: Settings, notes: Record) -> Problem | None:
+    def restore(cls, config: Config, notes: Record) -> Problem | None:
         if notes["own_loss"] or notes["support"] is None:
             return None
         parts = _decode(notes["support"])
@@ -63,7 +65,7 @@ class OwnSource(TaskKind):
         facts = {"outputs": self._outputs, "classify": self.classify}
         return facts | {"own_loss": own_loss, "support": support}
 
-    def problem(self, config: Settings) -> Problem:
+    def problem(self, config: Config) -> Problem:
         found, source = (
             _problem(config, self.notes(), jax.tree.map(_shape, self._one)),
             self._source,
@@ -78,10 +80,10 @@ class OwnSource(TaskKind):
             return found._replace(metric_fn=source.loss_fn, metric="loss", maximize=False)
         return found
 
-    def tasks(self, config: Settings, splits: Sequence[str] = SPLITS) -> TaskSource:
+    def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> TaskSource:
         return self._source
 
-    def episode_facts(self, config: Settings, split: str) -> list[Any]:
+    def episode_facts(self, config: Config, split: str) -> list[Any]:
         return [_digest(self.first_tasks[split]), list(self._source.domains)]
 
     def records(self) -> list[Record]:
@@ -103,10 +105,10 @@ class OwnSource(TaskKind):
             if _digest(self.first_tasks[split]) in trained_on:
                 notice(f"The {split} tasks of {self._flag} are the ones that were trained on.")
 
-    def paper(self, run: Settings) -> Record:
+    def paper(self, run: PartialConfig) -> Record:
         return {"bn_mode": "support", "inner_lr": 0.05 if self.classify else 0.01}
 
-    def quick(self, run: Settings) -> Record:
+    def quick(self, run: PartialConfig) -> Record:
         return {
             "inner_lr": 0.1 if self.classify else 0.01,
             "inner_steps": 3,
@@ -202,7 +204,7 @@ class OwnSource(TaskKind):
         return count
 
 
-def _problem(config: Settings, notes: Record, support: PyTree) -> Problem:
+def _problem(config: Config, notes: Record, support: PyTree) -> Problem:
     if notes["classify"]:
         title, ways = f"{config.ways}-way {config.shots}-shot", notes["outputs"]
         return Problem(title, support, ways, True, cross_entropy, accuracy, "accuracy", True)

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 
 from tsa_jax.clustering.routes import LOG_SHARE
 from tsa_jax.core import linalg
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.distributions import Predictive, Probabilistic
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import cleared, join, real_rows, side_by_side
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
@@ -183,18 +183,18 @@ def _build(network: Any, loss_fn: LossFn, **options: Any) -> Learner:
     return alpaca(network(None), **options)
 
 
-def _shared(run: Settings) -> dict[str, Any]:
+def _shared(run: PartialConfig) -> dict[str, Any]:
     soft = run.get("routing", "evidence") in ("evidence", "soft")
     clusters = {"routing": "evidence", "clusters": min(12, run.get("cluster_tasks", 12))}
     clusters["signature"] = "magnitude"  # With signs, k-means cuts one family in two.
     return dict(clusters, prune=soft, activation="tanh", spread=4.0, outer_clip_norm=1.0)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     return dict(_shared(run), hidden=(128, 128, 32), meta_batch=10, outer_lr=1e-3)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     later = min(4000, 8 * (run.get("steps") or 500))
     budget: dict[str, Any] = {"steps": 500, "cluster_steps": later}
     if not run.clustered:

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.core import adaptation
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import side_by_side
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
@@ -120,7 +120,7 @@ def _build(network: Any, loss_fn: LossFn, *, outputs: int, images: bool, **optio
     return cavia(model, loss_fn, **{"body": body, "context_size": 100} | options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         inner = {"inner_lr": 1.0, "inner_steps": 1, "test_steps": 1, "inner_clip": 0.0}
         return dict(inner, meta_batch=25, outer_lr=1e-3, steps=50_000)
@@ -128,7 +128,7 @@ def _paper(run: Settings) -> dict[str, Any]:
     return dict(inner, features="flatten", norm_scale=True, meta_batch=16)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         return {"inner_lr": 0.03, "inner_steps": 5, "test_steps": 5, "inner_clip": 10.0}
     return few_minutes(run, (0.003, 0.002)) | {"meta_batch": 4}

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 
 from tsa_jax.core.losses import outputs_on
 from tsa_jax.core.padding import blank, fill, mean_of_rows
-from tsa_jax.core.post_update import WithPostUpdate, advance
+from tsa_jax.core.post_update import WithPostUpdate, apply_post_update
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
 from tsa_jax.models.pretrained.features import Features, outline
 
-STANDINGS = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
+USAGES = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
 """How a task is answered: by the adapter; or by the frozen network, because the adapter did no
 better in validation, or because the task is unlike any that it was validated on."""
 EVERYWHERE = 1e30  # Parameters must be finite.
@@ -45,8 +45,8 @@ class OodGate(NamedTuple):
         means, ways = labels.T @ scores / jnp.maximum(counts, 1)[:, None], jnp.sum(counts > 0)
         return (means.sum(0) ** 2 - (means**2).sum(0)).mean() / jnp.maximum(ways * (ways - 1), 1)
 
-    def standing(self, support: Batch) -> jax.Array:
-        """An index into `STANDINGS`."""
+    def usage(self, support: Batch) -> jax.Array:
+        """An index into `USAGES`."""
         return jnp.where(self.distance(support) > self.reach, 2, jnp.where(self.active > 0, 0, 1))
 
 
@@ -58,15 +58,10 @@ class GatedParams(NamedTuple):
 
 
 class _Context(NamedTuple):
-    standing: jax.Array
+    usage: jax.Array
     ours: PyTree
     key: jax.Array
     support: Batch
-
-
-def standing_of(adapted: Adapted) -> str:
-    """How a task is answered, from what `adapt` returned for it."""
-    return STANDINGS[int(adapted.context.standing)]
 
 
 def without_fallback(params: PyTree) -> PyTree:
@@ -99,7 +94,7 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
 
     def adapt(params: GatedParams, key: jax.Array, support: Batch) -> Adapted:
         ours = learner.adapt(params.learned, key, support)
-        context = _Context(params.scope.standing(support), ours, key, support)
+        context = _Context(params.scope.usage(support), ours, key, support)
         moved = ours.params if isinstance(ours, Adapted) else params.learned
         return Adapted(params._replace(learned=moved), context)
 
@@ -107,12 +102,14 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
         return learner.loss(params.learned, key, task)
 
     def evolve(before: GatedParams, after: GatedParams, metrics: Metrics) -> GatedParams:
-        return after._replace(learned=advance(learner, before.learned, after.learned, metrics))
+        return after._replace(
+            learned=apply_post_update(learner, before.learned, after.learned, metrics)
+        )
 
     def predict(adapted: Adapted, inputs: Features, *, mask: Array = None) -> jax.Array:
         context, queries = adapted.context, Padded(inputs, None, mask)
         return jax.lax.cond(
-            context.standing == 0,
+            context.usage == 0,
             lambda: outputs_on(learner, context.ours, queries),
             lambda: outputs_on(frozen, frozen.adapt({}, context.key, context.support), queries),
         )

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.losses import has_labels
 from tsa_jax.core.padding import cleared
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.maml import split_offsets
 from tsa_jax.learners.maml_family import descent, features_of, headed
@@ -148,18 +148,27 @@ def _build(
     return hsml(loss_fn=loss_fn, **parts | own | options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     if run.images:
         return {"features": "flatten", "steps": 60_000 if run.shots == 1 else 50_000}
     published = {"inner_lr": 1e-3, "inner_steps": 5, "outer_lr": 1e-3, "steps": 70_000}
     return dict(published, hidden=(40, 40), queries=10, meta_batch=25)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     if run.images and run.get("head") == "prototype":
         return {"method_options": {"width": 32}}
     own = {"meta_batch": 2, "inner_steps": 2, "test_steps": 4}
     return few_minutes(run, (0.02, 0.004)) | (own if run.images else {"inner_lr": 0.003})
 
 
-HSML = Method("HSML", _build, hsml, _paper, _quick, prototype_head=True, cold=True)
+HSML = Method(
+    "HSML",
+    _build,
+    hsml,
+    _paper,
+    _quick,
+    prototype_head=True,
+    warm_start_by_default=False,
+    encodes_support=True,
+)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from tsa_jax.core import adaptation, varying
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import CONV_NET, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
@@ -135,12 +135,12 @@ def _build(network: Any, loss_fn: LossFn, *, outputs: int, **options: Any) -> Le
     return imaml(network(outputs), loss_fn, **options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     own = dict(CONV_NET, inner_lr=0.01) if run.images else {"inner_lr": 0.003}
     return dict(own, inner_steps=16, test_steps=16)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     own = {"meta_batch": 2, "inner_lr": 0.05, "inner_steps": 5, "test_steps": 5}
     return few_minutes(run, (0.03, 0.002)) | (own if run.images else {})
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.maml import maml
 from tsa_jax.learners.method import CONV_NET, Method
@@ -82,21 +82,21 @@ def _member(title: str, head_only: bool = False, **fixed: bool) -> Method:
     return Method(title, build, maml, clusterable=True, prototype_head=True)
 
 
-def _anil_paper(run: Settings) -> dict[str, Any]:
+def _anil_paper(run: PartialConfig) -> dict[str, Any]:
     images = dict(CONV_NET, filters=64, inner_lr=0.1, test_steps=5, meta_batch=32)
     return images if run.images else {}
 
 
-def _anil_quick(run: Settings) -> dict[str, Any]:
+def _anil_quick(run: PartialConfig) -> dict[str, Any]:
     # With a prototype head none of ANIL's weights move, so there is no change to cluster.
     return {"signature": "moments"} if run.images else _five_steps(run)
 
 
-def _meta_sgd_paper(run: Settings) -> dict[str, Any]:
+def _meta_sgd_paper(run: PartialConfig) -> dict[str, Any]:
     return {"inner_steps": 1, "test_steps": 1, **({"inner_lr": 0.01} if run.images else {})}
 
 
-def _five_steps(run: Settings) -> dict[str, Any]:
+def _five_steps(run: PartialConfig) -> dict[str, Any]:
     return {} if run.images else {"inner_steps": 5, "test_steps": 5}
 
 

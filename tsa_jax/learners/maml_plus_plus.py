@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.core import adaptation, varying
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.post_update import WithPostUpdate
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
@@ -158,7 +158,7 @@ def _build(network: Any, loss_fn: LossFn, *, outputs: int, steps: int, **options
     return maml_plus_plus(network(outputs), loss_fn, **own | options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         return {"schedule": "cosine"}
     network = {"filters": 48, "features": "flatten", "norm_scale": True}
@@ -166,7 +166,7 @@ def _paper(run: Settings) -> dict[str, Any]:
     return dict(network | outer, inner_lr=0.1, test_steps=5)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         return {"outer_lr": 1e-3, "outer_clip_norm": 1.0}
     return few_minutes(run, (0.008, 0.002)) | {"inner_steps": 2, "test_steps": 2}

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mask_logits, mean_squared_error
 from tsa_jax.core.padding import blank, cleared
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Array, Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import classified, fitted
@@ -105,7 +105,7 @@ def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> 
     return matching_net(network(None), loss_fn, **own | options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     return dict(ONE_TASK, filters=64, outer_lr=1e-4, steps=75_000) if run.images else {}
 
 

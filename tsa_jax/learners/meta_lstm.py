@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from tsa_jax.core import varying
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
@@ -135,7 +135,7 @@ def _build(network: Any, loss_fn: LossFn, *, outputs: int, **options: Any) -> Le
     return meta_lstm(network(outputs), loss_fn, **options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     steps = 12 if run.images and run.shots == 1 else 8
     common = {"inner_steps": steps, "test_steps": steps, "outer_clip_norm": 0.25}
     if not run.images:
@@ -143,7 +143,7 @@ def _paper(run: Settings) -> dict[str, Any]:
     return dict(ONE_TASK | common, inner_lr=0.011, steps=75_000 if run.shots == 1 else 50_000)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     own = {"inner_lr": 0.1, "inner_steps": 3, "test_steps": 3} if run.images else {"steps": 1500}
     return few_minutes(run, (0.004, 0.006)) | own
 

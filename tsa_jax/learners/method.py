@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tsa_jax.core.settings import Settings
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.types import Learner
 
-Preset = Callable[[Settings], dict[str, Any]]
-"""Defaults for a run. It is shown the settings given, with `ways`, `shots` and three facts:
-`images` (the inputs are pictures), `classify` and `clustered`."""
+Preset = Callable[[PartialConfig], dict[str, Any]]
+"""Returns defaults for a run, given the settings that are known so far."""
 
 
-def unchanged(run: Settings) -> dict[str, Any]:
+def unchanged(run: PartialConfig) -> dict[str, Any]:
     """The preset of a method that takes the task kind's defaults, which are MAML's."""
     return {}
 
@@ -37,7 +36,10 @@ class Method(NamedTuple):
         signature_steps: The setting that holds how many steps tell tasks apart, if one does not.
         classifies: Whether it can tell classes apart.
         takes_images: Whether its inputs may be pictures.
-        cold: Although it takes a prototype head, it has that and a warm start only when asked.
+        warm_start_by_default: If false, a method that takes a prototype head gets that head and a
+            warm start only when they are asked for.
+        encodes_support: With a linear head it reads the support set with an encoder of its own,
+            which cannot be run a block at a time.
     """
 
     title: str
@@ -52,7 +54,8 @@ class Method(NamedTuple):
     signature_steps: str = ""
     classifies: bool = True
     takes_images: bool = True
-    cold: bool = False
+    warm_start_by_default: bool = True
+    encodes_support: bool = False
 
 
 # The usual network outside MAML's own code.
@@ -61,7 +64,7 @@ CONV_NET: dict[str, Any] = {"features": "flatten", "norm_scale": True, "outer_cl
 ONE_TASK: dict[str, Any] = {**CONV_NET, "meta_batch": 1, "bn_mode": "support"}
 
 
-def few_minutes(run: Settings, costs: tuple[float, float], queries: int = 5) -> dict[str, Any]:
+def few_minutes(run: PartialConfig, costs: tuple[float, float], queries: int = 5) -> dict[str, Any]:
     """Settings with which a method learns from scratch in about five minutes.
 
     Args:

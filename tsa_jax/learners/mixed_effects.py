@@ -21,9 +21,9 @@ from jax.scipy.stats import norm
 
 from tsa_jax.clustering.routes import LOG_SHARE
 from tsa_jax.core import linalg, padding, varying
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.distributions import Evidenced, Predictive, Probabilistic
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
@@ -208,7 +208,7 @@ def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> 
     return mixed_effects(network(_FEATURES), classify=classify, **options)
 
 
-def _preset(run: Settings) -> dict[str, Any]:
+def _preset(run: PartialConfig) -> dict[str, Any]:
     """One layer of smooth features. Deeper ones learn a small table's training rows by heart."""
     return {"hidden": (), "routing": "evidence", "cluster_lr": 2e-3}
 

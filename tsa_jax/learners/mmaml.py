@@ -5,9 +5,9 @@ from typing import Any
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import Conditioned, cleared
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.maml import maml
 from tsa_jax.learners.maml_family import descent, features_of, headed
@@ -180,7 +180,7 @@ def _build(
     return mmaml(model, modulated.ImageEncoder(widths, dtype=compute_dtype), loss_fn, **options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     if run.images:
         inner = {"inner_lr": 0.05, "inner_clip": 20.0, "test_steps": 5}
         scaled = {"norm_scale": True} if run.get("head") == "prototype" else {}
@@ -190,7 +190,7 @@ def _paper(run: Settings) -> dict[str, Any]:
     return dict(inner | outer, hidden=(100, 100, 100), queries=5)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     if run.images and run.get("head") == "prototype":
         return {"meta_batch": 4}
     own = {"meta_batch": 2, "inner_steps": 2, "test_steps": 4, "filters": 16}
@@ -198,5 +198,13 @@ def _quick(run: Settings) -> dict[str, Any]:
 
 
 MMAML = Method(
-    "MMAML", _build, mmaml, _paper, _quick, prototype_head=True, own_network=True, cold=True
+    "MMAML",
+    _build,
+    mmaml,
+    _paper,
+    _quick,
+    prototype_head=True,
+    own_network=True,
+    warm_start_by_default=False,
+    encodes_support=True,
 )

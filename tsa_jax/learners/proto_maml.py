@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from tsa_jax.core import adaptation
+from tsa_jax.core.config import INNER_LOSSES
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mask_logits, mean_over
 from tsa_jax.core.padding import blank, join, mean_of_rows
@@ -21,7 +22,6 @@ from tsa_jax.learners.parts import classified
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model, chain, split_key
 
-INNER_LOSSES = ("plain", "held_out", "shifted")
 _SHARPNESS = 10.0  # What cosines are multiplied by at the start of training.
 _REFINEMENTS = 5
 # For refining prototypes on the queries. Chosen on CIFAR-FS's validation classes.

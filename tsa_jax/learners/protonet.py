@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mask_logits
 from tsa_jax.core.padding import blank
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import classified, fitted
@@ -67,7 +67,7 @@ def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> 
     return protonet(network(None), loss_fn, **options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     return dict(ONE_TASK, filters=64, schedule="halving", steps=20_000) if run.images else {}
 
 

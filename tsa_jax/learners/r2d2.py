@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.core import linalg
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import mask_logits
 from tsa_jax.core.padding import blank, cleared, real_rows
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, PyTree
 from tsa_jax.learners.method import ONE_TASK, Method, few_minutes
 from tsa_jax.learners.parts import classified, fitted
@@ -109,7 +109,7 @@ def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> 
     return r2d2(network(None), loss_fn, classify=classify, **options)
 
 
-def _clusters(run: Settings) -> dict[str, Any]:
+def _clusters(run: PartialConfig) -> dict[str, Any]:
     by_weights = run.get("signature") in ("weights", "magnitude")
     if run.clustered and (not run.images or by_weights or run.get("routing") == "initializations"):
         raise UserError(
@@ -120,14 +120,14 @@ def _clusters(run: Settings) -> dict[str, Any]:
     return {"signature": "moments"}
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         return _clusters(run) | {"method_options": {"penalty": 0.1, "learn_penalty": True}}
     outer = {"outer_lr": 5e-3, "schedule": "halving", "steps": 20_000}
     return dict(ONE_TASK | outer | _clusters(run), filters=96)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     own = {"method_options": {"penalty": 1.0, "learn_penalty": True}} if run.images else {}
     return few_minutes(run, (0.001, 0.001)) | _clusters(run) | own
 

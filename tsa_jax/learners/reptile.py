@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from tsa_jax.core import varying
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import count_rows, join
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
 from tsa_jax.learners.method import CONV_NET, Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, respond
@@ -134,7 +134,7 @@ def _build(network: Any, loss_fn: LossFn, *, outputs: int, images: bool, **optio
     return reptile(network(outputs), loss_fn, **options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     outer = {"optimizer": "sgd", "outer_lr": 1.0, "schedule": "linear"}
     if not run.images:
         return dict(outer, inner_lr=0.01, inner_steps=16, test_steps=32)
@@ -151,7 +151,7 @@ def _paper(run: Settings) -> dict[str, Any]:
     )
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     own = {"meta_batch": 1, "inner_lr": 2e-3, "test_steps": 20} if run.images else {}
     return few_minutes(run, (0.0, 0.002), max(15 - run.shots, 1)) | own | {"outer_lr": 1.0}
 

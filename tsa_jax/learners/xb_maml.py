@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from tsa_jax.core import linalg, varying
+from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import mean_over, outputs_on
 from tsa_jax.core.post_update import WithPostUpdate
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.maml_family import descent, headed
 from tsa_jax.learners.method import CONV_NET, Method
@@ -201,7 +201,7 @@ def _build(
     return xb_maml(loss_fn=loss_fn, **parts | options)
 
 
-def _paper(run: Settings) -> dict[str, Any]:
+def _paper(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         return {}
     inner = {"inner_lr": 0.03, "inner_steps": 3, "test_steps": 7}
@@ -212,7 +212,7 @@ def _paper(run: Settings) -> dict[str, Any]:
     return dict(settings, inner_lr=0.05, steps=80_000, method_options=options)
 
 
-def _quick(run: Settings) -> dict[str, Any]:
+def _quick(run: PartialConfig) -> dict[str, Any]:
     # A short run has no time to wait for the drift.
     options = {"least_bases": 4, "most_bases": 4, "temperature": 1.0, "orthogonality": 0.0}
     return {"method_options": options} | ({"filters": 32, "meta_batch": 4} if run.images else {})

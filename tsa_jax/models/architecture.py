@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from tsa_jax.core.settings import Settings
+from tsa_jax.core.config import Config
 
 
 class Architecture(NamedTuple):
@@ -14,10 +14,12 @@ class Architecture(NamedTuple):
             settings that it names, `compute_dtype`, and `network_options`.
         blocks: How many blocks it has, if it can be split between them as `ConvNet` can.
         defaults: Its own defaults for settings.
+        width: The setting that makes it wider, for the `wide` control.
         pretrained: Whether it is an adapter, whose inputs are a frozen network's features.
     """
 
     build: Callable[..., Any]
-    blocks: Callable[[Settings], int] | None = None
+    blocks: Callable[[Config], int] | None = None
     defaults: Mapping[str, Any] = {}
+    width: str = "filters"
     pretrained: bool = False

@@ -22,6 +22,13 @@ def graft(params: PyTree, warm: PyTree) -> PyTree:
     return grafted
 
 
+def is_weight(params: PyTree) -> PyTree:
+    """For each array of a learner's parameters, whether it is a weight, and not a statistic."""
+    return jax.tree.map_with_path(
+        lambda path, _: getattr(path[0], "key", None) not in ("stats", "centre"), params
+    )
+
+
 def weights_within(params: PyTree, like: PyTree) -> PyTree:
     """The weights of a network shaped as `like`, from among a learner's or a larger network's."""
     tree = params["weights"] if _has(params, "weights") and not _has(like, "weights") else params

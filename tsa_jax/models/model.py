@@ -1,5 +1,6 @@
 """One pure interface over Linen modules, NNX modules and plain functions."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -77,13 +78,17 @@ def freeze(model: Any, values: PyTree, pattern: Pattern) -> Model:
     network, fixed = as_model(model), matching(values, pattern)
     kept = select(values, lambda name, _: name in fixed)
 
+    @functools.cache
+    def on_device() -> PyTree:
+        """Device arrays become arguments of compiled programs. Making them starts JAX."""
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(kept)
+
     def trains(name: str, leaf: Array) -> bool:
         return name not in fixed or jnp.shape(fixed[name]) != jnp.shape(leaf)
 
     def apply(params: PyTree, inputs: PyTree, stats: PyTree = None, **options: Any) -> Any:
-        return network.apply(
-            overlay(jax.tree.map(jnp.asarray, kept), params), inputs, stats, **options
-        )
+        return network.apply(overlay(on_device(), params), inputs, stats, **options)
 
     return Model(lambda key, inputs: select(network.init(key, inputs), trains), apply)
 

@@ -8,6 +8,7 @@
 import jax
 
 from tsa_jax.core import target
+from tsa_jax.core.config import BN_MODES
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.mapping import map_tasks
 from tsa_jax.core.padding import fill, join
@@ -15,8 +16,6 @@ from tsa_jax.core.types import Array, Batch, Padded, PyTree
 from tsa_jax.models.model import Model, as_model
 
 __all__ = ["answer", "remember"]
-
-BN_MODES = ("transductive", "support_plus_one", "support")
 
 
 def check_mode(mode: str) -> None:

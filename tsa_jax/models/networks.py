@@ -125,5 +125,5 @@ def _mlp(
     return MLP(hidden, outputs, compute_dtype, activation, spread)
 
 
-CONV4 = Architecture(_conv4, lambda run: run.get("depth", 4))
-DENSE = Architecture(_mlp)
+CONV4 = Architecture(_conv4, lambda run: run.depth)
+DENSE = Architecture(_mlp, width="hidden")

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from tsa_jax.core import formulations
 from tsa_jax.core.errors import UserError
 from tsa_jax.models.architecture import Architecture
-from tsa_jax.models.cpu import convolution
 from tsa_jax.models.layers import BatchNorm, convolve, max_pool
 from tsa_jax.models.networks import read_out
 
@@ -59,10 +58,7 @@ class _Block(nn.Module):
             kernel = self.param(f"kernel{i}", _HE, (3, 3, y.shape[-1], self.filters))
             y = BatchNorm(scale=True, name=f"norm{i}")(convolve(y, kernel.astype(y.dtype), form))
             y = nn.leaky_relu(y, _SLOPE) if i < 2 else y
-        if form == "channels":  # Tasks stay side by side through a convolution.
-            skipped = convolution.convolve(x, shortcut[None, None].astype(x.dtype))
-        else:
-            skipped = x.reshape(-1, x.shape[-1]) @ shortcut.astype(x.dtype)
+        skipped = x.reshape(-1, x.shape[-1]) @ shortcut.astype(x.dtype)
         y += BatchNorm(scale=True, name="shortcut_norm")(skipped.reshape(y.shape))
         # The activation is increasing, so pooling first gives the same for a quarter of the work.
         return nn.leaky_relu(max_pool(y, form) if min(y.shape[1:3]) > 1 else y, _SLOPE)

@@ -9,7 +9,6 @@ import numpy as np
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import mean_over
 from tsa_jax.core.types import Adapted, PyTree, Task, TaskSource
-from tsa_jax.data.images import unequal_queries
 from tsa_jax.kinds.kind import TaskKind
 from tsa_jax.learners.registry import METHODS
 from tsa_jax.models import grafting
@@ -22,10 +21,9 @@ _TASKS_TRIED = 32
 
 def check_plan(plan: Plan, data: TaskKind, tasks: TaskSource) -> None:
     """Refuses settings, code and data that do not suit each other."""
-    for wrong, message in _conflicts(plan, data):
+    for wrong, message in [*plan.recipe.conflicts(plan, data), *_conflicts(plan, data)]:
         if wrong:
             raise UserError(message)
-    unequal_queries.check(tasks, plan.config.query_dirichlet)
     params = plan.shapes()
     if plan.config.mixed:
         plan.route()  # Not every method has evidence to route by.
@@ -52,27 +50,12 @@ def _conflicts(plan: Plan, data: TaskKind) -> list[tuple[bool, str]]:
     config, method, blocks = plan.config, plan.method, plan.network.blocks
     family = ", ".join(name for name, one in METHODS.items() if one.prototype_head)
     prototype, name = config.head == "prototype", config.base_method
-    pretrained, network = plan.network.pretrained, f"--network={config.network}"
+    ruled_out = " --frozen rules that out." if config.frozen else ""
+    can_use_ours = method.prototype_head and data.images
+    use_ours = " With --head=prototype it uses the run's." if can_use_ours else ""
     return [
         (plan.problem.classify and not method.classifies, f"{name} is for regression only."),
         (data.images and not method.takes_images, f"{name} is for rows of numbers, not images."),
-        (pretrained and not data.labelled, f"{network} needs an image --dataset."),
-        (
-            pretrained and bool(config.warm_steps or config.warm_from or config.frozen),
-            f"{network} is trained and frozen already, so it takes no warm start or --frozen.",
-        ),
-        (
-            pretrained and config.fall_back,
-            f"{network} falls back to the frozen network by itself. Leave out --fall_back.",
-        ),
-        (
-            pretrained and (config.signature, config.routing) != ("features", "centroids"),
-            f"{network} routes tasks by their features. Leave out --signature and --routing.",
-        ),
-        (
-            not pretrained and bool(config.signature == "features" or config.weights),
-            "--signature=features and --weights need a pretrained --network, such as dinov2_small.",
-        ),
         (config.warm_steps > 0 and not data.labelled, "--warm_steps needs an image dataset."),
         (prototype and not plan.problem.classify, "--head=prototype needs classes to tell apart."),
         (
@@ -86,16 +69,14 @@ def _conflicts(plan: Plan, data: TaskKind) -> list[tuple[bool, str]]:
         (
             config.frozen_blocks > blocks,
             f"--frozen_blocks={config.frozen_blocks} is more than the {blocks} blocks that "
-            f"--network={config.network} can be split into."
-            + " --frozen rules that out."
-            * bool(config.frozen),
+            f"--network={config.network} can be split into.{ruled_out}",
         ),
         (
             method.own_network
             and not prototype
             and (config.network != data.network or bool(config.warm_steps or config.frozen)),
             f"{name} has networks of its own, so it takes no --network, --frozen or --warm_steps."
-            + " With --head=prototype it uses the run's." * (method.prototype_head and data.images),
+            + use_ours,
         ),
         (
             config.clustered and not method.clusterable,
@@ -104,8 +85,7 @@ def _conflicts(plan: Plan, data: TaskKind) -> list[tuple[bool, str]]:
         (
             config.clustered
             and prototype
-            and config.signature != "moments"
-            and not pretrained
+            and config.signature in ("weights", "magnitude")
             and not jax.tree.leaves(plan.shapes()["weights"]["head"]),
             "Here only the prototypes adapt, so no weights change. Use --signature=moments.",
         ),

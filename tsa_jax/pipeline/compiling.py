@@ -1,49 +1,68 @@
-"""Compiling the programs of a run for a slice, with nothing trained."""
+"""Compiling the programs of a run for a slice of devices, with nothing trained."""
 
+import collections
 import hashlib
 import logging
+import pathlib
 import tempfile
 import time
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 
-from tsa_jax.core import formulations, progress, rehearsal, target
-from tsa_jax.io import workdir as files
+from tsa_jax.core import formulations, target
+from tsa_jax.core.parallel import Call
 from tsa_jax.io.results import Record
-from tsa_jax.pipeline.run import run
+from tsa_jax.pipeline import controls, diagnostics, phases, scoring
+from tsa_jax.pipeline.phase import Run
+from tsa_jax.pipeline.plan import Fitted
+from tsa_jax.pipeline.request import read_request
+from tsa_jax.pipeline.run import prepare
 from tsa_jax.training import costs, feed
 from tsa_jax.training.slices import Slice
 from tsa_jax.version import VERSION
 
 FORMAT_VERSION = 1
-# A phase is named as in a run's `seconds`; any other, after its file.
-_PHASES = {
-    files.FIRST_PHASE: "meta",
-    files.CLUSTER_STARTS: "clustering",
-    files.CLUSTER_WARM: "tsa_warm",
-    files.MODEL: "tsa",
-    "": "test",
-}
-_COMPILERS_OWN = ("flops_per_step", "bytes_per_step", "scratch_bytes", "memory_bytes")
+_FROM_THE_COMPILER = (
+    *("flops_per_step", "bytes_per_step", "collectives", "scratch_bytes", "memory_bytes"),
+)
 _log = logging.getLogger(__name__)
+
+
+class TracedProgram(NamedTuple):
+    """One program of a run, traced for a slice.
+
+    Attributes:
+        name: Its phase, followed by what it does there unless it is the training step.
+        resident: The bytes of data that stay on each device meanwhile, besides its arguments.
+    """
+
+    name: str
+    call: Call
+    traced: jax.stages.Traced
+    resident: int
 
 
 def compile_run(where: Slice, settings: Mapping[str, Any]) -> Record:
     """The costs, on each device, of every program that `run` would spread over the devices."""
-    figures: dict[bytes, Record] = {}  # Phases share programs.
+    figures: dict[bytes, Record] = {}  # By a hash of the program, since phases share programs.
     programs: dict[str, Record] = {}
-    with target.targeting(where.platform):
-        (config, found), formulation = rehearse(where, settings), formulations.current()
-        for (phase, task), alike in _by_name(found).items():
-            lowered = {_digest(x): x for x in (_lower(where, one.traced) for one in alike)}
-            resident = max(one.resident for one in alike)
-            for number, (digest, program) in enumerate(lowered.items(), 1):
-                name = _name(phase, task, number)
-                if digest not in figures:
-                    figures[digest] = _measure(where, name, program)
-                programs[name] = _judged(where, figures[digest] | {"resident_bytes": resident})
+    versions = collections.defaultdict(list)  # The different programs of one name.
+    with target.targeting(where.platform, None if where.platform == "cpu" else where.memory):
+        config, found = trace_run(where, settings)
+        for program in found:
+            platforms = None if where.compiles else (where.platform,)
+            lowered = program.traced.lower(lowering_platforms=platforms)
+            digest = hashlib.sha256(lowered.as_text().encode()).digest()
+            if digest not in versions[program.name]:
+                versions[program.name].append(digest)
+            number = versions[program.name].index(digest) + 1
+            name = program.name if number == 1 else f"{program.name}_{number}"
+            if digest not in figures:
+                figures[digest] = _measure(where, name, lowered)
+            programs[name] = _judged(where, figures[digest] | {"resident_bytes": program.resident})
+        formulation = formulations.current()
     verdicts = {program["fits"] for program in programs.values()}
     return {
         "format_version": FORMAT_VERSION,
@@ -59,42 +78,47 @@ def compile_run(where: Slice, settings: Mapping[str, Any]) -> Record:
     }
 
 
-def rehearse(where: Slice, settings: Mapping[str, Any]) -> tuple[Record, list[rehearsal.Program]]:
-    """A run's whole settings, and its programs. What the phases write is thrown away."""
-    results: Record = {}
-    with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, progress.hidden():
-        programs = rehearsal.record(
-            lambda: results.update(run(folder, **settings)),
-            where.mesh,
-            None if where.platform == "cpu" else where.memory,
-            feed.resident_splits,
+def trace_run(where: Slice, settings: Mapping[str, Any]) -> tuple[Record, list[TracedProgram]]:
+    """A run's whole settings, and its programs in order. Nothing is written."""
+    with tempfile.TemporaryDirectory(prefix="tsa-jax-") as empty:
+        folder = pathlib.Path(empty, "run")
+        run = prepare(read_request(settings), folder, folder, shapes_only=True)
+    programs, resident = [], dict[Hashable, int]()
+    for phase, call in _calls(run):
+        if call.resident:  # The most recently used splits stay, as in `feed`.
+            resident.pop(call.resident[0], None)
+            resident = dict([*resident.items(), call.resident][-feed.KEPT_SPLITS :])
+        beside = sum(resident.values()) - (call.resident[1] if call.resident else 0)
+        name = f"{phase}_{call.name}" if call.name else phase
+        programs.append(
+            TracedProgram(name, call, call.program.trace(where.mesh, *call.args), beside)
         )
-    return results["config"], programs
+    return run.plan.config.to_json(), programs
 
 
-def _by_name(programs: list[rehearsal.Program]) -> dict[tuple[str, str], list[rehearsal.Program]]:
-    found: dict[tuple[str, str], list[rehearsal.Program]] = {}
-    for program in programs:
-        found.setdefault((program.phase, program.name), []).append(program)
-    return found
+def _calls(run: Run) -> Iterator[tuple[str, Call]]:
+    """Asks each phase for its programs, with the most clusters that training could find."""
+    plan, config = run.plan, run.plan.config
+    clusters = phases.most_clusters(config)
+    for phase in (its_own := phases.model_phases(plan)):
+        yield from ((phase.name, call) for call in phase.calls(run, clusters))
+    model, fitted = Fitted(plan, plan.placeholders(clusters if config.clustered else None)), {}
+    for name, (control, its_phases) in controls.describe(plan, clusters).items():
+        for phase in (phase for phase in its_phases if phase not in its_own):
+            calls = phase.calls(run.with_plan(control.plan), clusters)
+            yield from ((phase.name, call) for call in calls)
+        params = control.plan.placeholders(clusters if control.is_clustered else None)
+        fitted[name] = Fitted(control.plan, params)
 
-
-def _name(file: str, task: str, number: int) -> str:
-    phase = _PHASES.get(file, file.partition(".")[0])
-    name = {"outer_steps": phase, "embedding": task}.get(task, f"{phase}_{task.strip('_<>')}")
-    return name + f"_{number}" * (number > 1)
-
-
-def _lower(where: Slice, traced: jax.stages.Traced) -> jax.stages.Lowered:
-    return traced.lower() if where.compiles else traced.lower(lowering_platforms=(where.platform,))
-
-
-def _digest(lowered: jax.stages.Lowered) -> bytes:
-    return hashlib.sha256(lowered.as_text().encode()).digest()
+    for contender in scoring.contenders(model, fitted).values():
+        yield from (("test", x) for x in run.data.scoring_calls(run.tasks, contender, config))
+    for drawn in (model, *list(fitted.values())[:1]):
+        yield from (("test", x) for x in diagnostics.inner_curve_calls(drawn, run.tasks))
 
 
 def _measure(where: Slice, name: str, lowered: jax.stages.Lowered) -> Record:
-    figures = costs.of_lowered(lowered) | dict.fromkeys(_COMPILERS_OWN)
+    figures: Record = dict.fromkeys(_FROM_THE_COMPILER)
+    figures["argument_bytes"] = costs.argument_bytes(lowered)
     if not where.compiles:
         return figures
     _log.info("Compiling %s for %s.", name, where.name)

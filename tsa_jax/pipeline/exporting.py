@@ -3,11 +3,13 @@
 import os
 
 from tsa_jax.core.notices import some
-from tsa_jax.io import model_file, seed_folders, workdir
+from tsa_jax.core.types import Learner, PyTree, TaskSource
+from tsa_jax.io import migrations, model_file, seed_folders, workdir
 from tsa_jax.io.model_file import StoredModel
 from tsa_jax.io.redaction import PathRedactor
-from tsa_jax.kinds.kind import SPLITS, Record
-from tsa_jax.kinds.tables import table_kind
+from tsa_jax.kinds.kind import Record
+from tsa_jax.pipeline import presets, trained
+from tsa_jax.pipeline.kinds import stored_kind
 
 _Path = str | os.PathLike[str]
 _SHOWN = 8
@@ -32,42 +34,35 @@ def shareable(stored: StoredModel) -> StoredModel:
         config["weights"] = ""
     about = stored.about | {"config": PathRedactor().settings(config)}
     about.pop("task_probe", None)  # A sketch of training examples, which only resuming needs.
-    if _is_of_a_table(about):
-        notes = table_kind.exported_notes(about["task"]["notes"])
-        about["task"] = about["task"] | {"notes": notes}
+    if "task" in about:
+        kind, notes = stored_kind(about, migrations.stored_config(config))
+        about["task"] = about["task"] | {"notes": kind.exported_notes(notes)}
     return stored._replace(about=about)
 
 
-def _is_of_a_table(about: Record) -> bool:
-    return "task" in about and about["task"]["kind"] == table_kind.Tables.name
+def save(path: _Path, learner: Learner, params: PyTree, tasks: TaskSource) -> None:
+    """Writes parameters that were trained outside `run`. `load(path, method=learner)` opens them.
+
+    Args:
+        learner: What runs `params`; for clustered ones, the result of `learners.tsa`.
+        tasks: What they were trained on.
+    """
+    plan, data = presets.around(learner, tasks)
+    model_file.restore(model_file.as_stored(params, {}), plan.shapes(), "params")
+    stored = model_file.as_stored(params, trained.describe(plan, data, params))
+    model_file.write_model(path, shareable(stored))
 
 
 def _account(about: Record) -> list[str]:
     """Each kind of text that came from the user's data, with its first few values."""
-    config, records = about["config"], [*about.get("data", []), *about.get("earlier_data", [])]
-    found = {"the dataset's name": [record["name"] for record in records] or config["dataset"]}
-    if _is_of_a_table(about):
-        encoding = table_kind.stored_encoding(about["task"]["notes"])
-        names = [config["task_column"], config["target_column"]]
-        names += [column.name for column in encoding.columns] + config["ignore_columns"]
-        found["the names of columns"] = names
-        found |= {f"the categories of {c.name!r}": c.categories for c in encoding.columns}
-        found["the classes"] = encoding.classes
-    else:
-        classes = [name for record in records for x in SPLITS for name in record.get(x, ())]
-        found["the names of classes"] = classes
-    lines = ["Besides its weights and settings, the file holds this text:"]
-    lines += [f"  {kind}: {some(map(repr, x), _SHOWN)}" for kind, x in found.items() if x]
-    if any("train_images" in record for record in records):
-        lines.append("It also holds hashes of training images, so that they are never tested on.")
-    if _is_of_a_table(about):
-        lines.append("It also holds each input's mean, deviation and unit, but no task's name.")
-        if config.get("table_format", 1) == 1 and any(c.categories for c in encoding.columns):
-            lines.append(
-                "An older tsa-jax began this run, and did not note which categories belong to one "
-                "task alone. Train it again to leave those out."
-            )
-    return lines
+    config, records = migrations.stored_config(about["config"]), model_file.trained_on(about)
+    kind, notes = stored_kind(about, config)
+    text, remarks = kind.disclosed(config, notes, records)
+    text = {"the dataset's name": [record["name"] for record in records] or config.dataset} | text
+    lines = [
+        f"  {what}: {some(map(repr, values), _SHOWN)}" for what, values in text.items() if values
+    ]
+    return ["Besides its weights and settings, the file holds this text:", *lines, *remarks]
 
 
 def _changed_options(before: Record, after: Record) -> list[str]:

@@ -1,18 +1,18 @@
 """Regression on one's own arrays with a trained model, with intervals if it gives them."""
 
-import functools
-from typing import Any, NamedTuple
+import dataclasses
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.core.distributions import Probabilistic
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import count_rows
-from tsa_jax.core.types import Batch, Clustered, Learner, PyTree
-from tsa_jax.kinds.kind import Problem
-from tsa_jax.learners.tsa import Mixed
+from tsa_jax.core.types import Batch, PyTree
+from tsa_jax.training.inference import Answer, gives_intervals
+
+if TYPE_CHECKING:
+    from tsa_jax.pipeline.predictor import Predictor
 
 
 class Forecast(NamedTuple):
@@ -33,58 +33,45 @@ class Forecast(NamedTuple):
 
 
 def forecast(
-    learner: Learner,
-    params: PyTree,
-    problem: Problem,
-    key: jax.Array,
-    known: tuple[Any, Any],
-    inputs: Any,
-    level: float,
-    *,
-    keep_order: bool = False,
+    model: "Predictor", known_inputs: Any, known_targets: Any, inputs: Any, level: float
 ) -> Forecast:
-    """Adapts to the `known` inputs and targets, then answers `inputs`.
-
-    Args:
-        keep_order: Give the learner the known rows in their order. By default they are sorted,
-            since dropout and recurrent encoders would make the answer depend on that order.
-    """
+    """Checks the user's arrays, adapts to the known rows, and answers `inputs`."""
+    problem = model.problem
     if problem.classify:
         raise UserError(f"This model classifies ({problem.title}), so it gives no forecasts.")
     if not 0 < level < 1:
         raise UserError(f"level must be between 0 and 1, such as 0.9, not {level}.")
     like = problem.support
     support = Batch(
-        _rows("known_inputs", known[0], like.inputs), _rows("known_targets", known[1], like.targets)
+        _rows("known_inputs", known_inputs, like.inputs),
+        _rows("known_targets", known_targets, like.targets),
     )
     counts = sorted({len(x) for x in jax.tree.leaves(support)})
     if len(counts) > 1:
         raise UserError(f"The known inputs and targets differ in their numbers of rows: {counts}.")
-    if counts == [0] and not isinstance(learner.predict, Probabilistic):
+    if counts == [0] and not gives_intervals(model.learner):
         raise UserError("This method needs at least one known row to adapt to.")
     if not count_rows(inputs := _rows("inputs", inputs, like.inputs)):
         raise UserError("There are no inputs to answer.")
-    if not keep_order:
+    # Dropout and recurrent encoders would make the answer depend on the order of the known rows.
+    # The user's own method may be meant to read them as a sequence.
+    if "method" not in model.plan.code:
         support = _sorted(support)
-    found = jax.device_get(answer(learner, level, params, key, support, inputs))
+    found = jax.device_get(model.answerer(_AsForecast(level))(support, inputs))
     if not all(np.isfinite(x).all() for x in jax.tree.leaves(found.mean)):
         raise UserError("Adaptation diverged on these rows. Are they on the scale of training's?")
-    if isinstance(like.targets, jax.ShapeDtypeStruct) and np.ndim(known[1]) == 1:
+    if isinstance(like.targets, jax.ShapeDtypeStruct) and np.ndim(known_targets) == 1:
         found = Forecast(*jax.tree.map(np.ravel, found[:3]), *found[3:])
     return found._replace(cluster=None if found.cluster is None else int(found.cluster))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def answer(
-    learner: Learner, level: float, params: PyTree, key: jax.Array, support: Batch, inputs: PyTree
-) -> Forecast:
-    """`forecast` without its checks, on JAX arrays."""
-    adapted, low, high = learner.adapt(params, key, support), None, None
-    if isinstance(learner.predict, Probabilistic):
-        low, high = learner.predict.distribution(adapted, inputs).interval(level)
-    cluster, state = adapted if isinstance(params, Clustered) else (None, None)
-    weights = jnp.exp(state.log_weights) if isinstance(state, Mixed) else None
-    return Forecast._make([learner.predict(adapted, inputs), low, high, cluster, weights])
+@dataclasses.dataclass(frozen=True)
+class _AsForecast:
+    level: float
+
+    def __call__(self, found: Answer) -> Forecast:
+        low, high = found.distribution.interval(self.level) if found.distribution else (None, None)
+        return Forecast._make([found.outputs, low, high, found.cluster, found.cluster_weights])
 
 
 def _sorted(support: Batch) -> Batch:

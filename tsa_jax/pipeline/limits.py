@@ -1,7 +1,7 @@
 """Refusing, before any work, what plainly cannot fit in memory.
 
 Each figure is a lower bound from shapes, so what passes may still run out. The range of each
-setting is beside it, in `config`.
+setting is beside it, in `core/config.py`.
 """
 
 from collections.abc import Callable
@@ -11,11 +11,13 @@ import jax
 import numpy as np
 import optax
 
+from tsa_jax.core import target
 from tsa_jax.core.config import AUTO
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Batch, PyTree, Task, TaskSource
 from tsa_jax.pipeline.plan import Plan
 from tsa_jax.training import batches, memory
+from tsa_jax.training.inference import answer
 from tsa_jax.training.updates import meta_update
 
 _SMALLER_NETWORK = "a smaller network (--filters, --depth, --hidden)"
@@ -30,7 +32,8 @@ def check_training(plan: Plan, tasks: TaskSource, params: PyTree) -> None:
     starts = config.clusters if config.clustered and config.clusters != AUTO else 1
     # The old and the new weights and optimizer state, and each task's gradient.
     state = 2 * weights * (3 if config.optimizer == "adam" else 1) * starts + weights * each
-    fewer = " or fewer --clusters" * (starts > 1) + " or a smaller --meta_batch" * (each > 4)
+    fewer = " or fewer --clusters" if starts > 1 else ""
+    fewer += " or a smaller --meta_batch" if each > 4 else ""
     _on_devices(state, "the weights, their gradients and the optimizer", _SMALLER_NETWORK + fewer)
     if config.warm_steps:
         images = memory.size_of(support.inputs) // _rows(support) * config.warm_batch
@@ -74,10 +77,10 @@ def check_prediction(plan: Plan, known: int, classes: int, asked: int) -> None:
 def _check_answering(
     plan: Plan, params: PyTree, support: Batch, queries: PyTree, remedy: str, devices: int = 0
 ) -> None:
-    def answer(params: PyTree, support: Batch, queries: PyTree) -> PyTree:
-        return plan.base.predict(plan.base.adapt(params, _key(), support), queries)
+    def outputs(params: PyTree, support: Batch, queries: PyTree) -> PyTree:
+        return answer(plan.base, params, _key(), support, queries).outputs
 
-    need = memory.size_of((params, support, queries)) + _traced(answer, params, support, queries)
+    need = memory.size_of((params, support, queries)) + _traced(outputs, params, support, queries)
     _on_devices(need, f"adapting to {_rows(support):,} examples and answering", remedy, devices)
 
 
@@ -100,12 +103,12 @@ def _task_shapes(plan: Plan, tasks: TaskSource, split: str) -> Task:
 def _traced(fn: Callable[..., Any], params: PyTree, *data: PyTree, repeats: int = 1) -> int:
     """`working_set`; or 0, to save tracing, where every weight times every input would fit."""
     crude = memory.size_of(params) * memory.size_of(data) // 4 * max(repeats, 1)
-    small = crude < (memory.on_device() or memory.on_host() // jax.local_device_count())
+    small = crude < (target.device_memory() or memory.on_host() // jax.local_device_count())
     return 0 if small else memory.working_set(fn, params, *data)
 
 
 def _on_devices(need: int, what: str, remedy: str, devices: int = 0) -> None:
-    if (have := memory.on_device()) is not None:
+    if (have := target.device_memory()) is not None:
         _refuse_above(have, need, f"{what} on each device", remedy)
     elif (devices := devices or jax.local_device_count()) > 1:
         _on_host(need * devices, f"{what} on {devices} CPU devices", f"--cpu_devices=1, {remedy}")

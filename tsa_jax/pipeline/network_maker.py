@@ -1,5 +1,6 @@
 """The run's network, as the function `network(outputs)` that methods are given."""
 
+import functools
 import re
 import sys
 from collections.abc import Mapping
@@ -10,15 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core import constants
 from tsa_jax.core.config import Config
 from tsa_jax.core.errors import UserError
+from tsa_jax.core.settings import is_user_code
 from tsa_jax.io import named_arrays
 from tsa_jax.kinds.kind import Problem
 from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.architectures import NETWORKS
+from tsa_jax.models.blockwise import blockwise
 from tsa_jax.models.model import Model, as_model, freeze
 from tsa_jax.models.networks import MLP
 from tsa_jax.pipeline import user_code
+from tsa_jax.pipeline.request import check_name
 from tsa_jax.pipeline.user_code import Code
 
 _FORM = "NAME(outputs)"
@@ -26,7 +31,8 @@ _FORM = "NAME(outputs)"
 
 def architecture_for(name: str, code: Mapping[str, Code]) -> Architecture:
     """The record of a built-in network or of the user's."""
-    if not user_code.is_own(name):
+    if not is_user_code(name):
+        check_name("network", name, NETWORKS)
         return NETWORKS[name]
     if "network" not in code:
         asking = user_code.asking_for("network", name)
@@ -47,17 +53,16 @@ class NetworkMaker:
 
     Attributes:
         blocks: How many blocks it can be split between; 0 if it cannot be.
-        pretrained: Whether it is an adapter on a frozen network.
         frozen_totals: For each network built, the sum of its frozen values' sizes. They are not
             stored, so this is how other values are noticed.
     """
 
     def __init__(self, config: Config, problem: Problem, code: Mapping[str, Code]) -> None:
         self._config, self._problem = config, problem
-        self._architecture, self._own = architecture_for(config.network, code), "network" in code
+        self.architecture, self._own = architecture_for(config.network, code), "network" in code
         self._built: dict[int | None, Any] = {}
         self.frozen_totals: dict[str, float] = {}
-        blocks, self.pretrained = self._architecture.blocks, self._architecture.pretrained
+        blocks = self.architecture.blocks
         self.blocks = blocks(config) if blocks and not config.frozen else 0
 
     @property
@@ -96,13 +101,13 @@ class NetworkMaker:
         return body, whole.clone(blocks=(cut, self.blocks))
 
     def _named(self) -> set[str]:
-        build = self._architecture.build
+        build = self.architecture.build
         return set(user_code.named(build)) if callable(build) else set()
 
     def _build(self, outputs: int | None) -> Any:
-        config, build, named = self._config, self._architecture.build, self._named()
+        config, build, named = self._config, self.architecture.build, self._named()
         # A user's `depth` or `features` may mean something else, so settings do not reach them.
-        offered = {"seed": config.seed} if self._own else dict(config)
+        offered = {"seed": config.seed} if self._own else config.as_dict()
         offered["compute_dtype"] = compute_dtype(config)
         if "rngs" in named:
             from flax import nnx
@@ -131,9 +136,10 @@ class NetworkMaker:
             found = jax.eval_shape(apply)
         except Exception as error:
             shapes = jax.tree.map(lambda x: x.shape, self._problem.support.inputs)
+            meaning = " (which asks for features)" if outputs is None else ""
             error.add_note(
                 f"This was raised by --network={self._config.network} with outputs={outputs}"
-                f"{' (which asks for features)' * (outputs is None)}, on inputs of shape {shapes}."
+                f"{meaning}, on inputs of shape {shapes}."
             )
             raise
         targets = self._problem.support.targets
@@ -157,11 +163,29 @@ class NetworkMaker:
         if not self._config.frozen:
             return network
         model, inputs = as_model(network), self._problem.blank_support().inputs
-        values = jax.device_get(jax.jit(model.init)(jax.random.key(self._config.seed), inputs))
+        values = jax.device_get(
+            constants.jit(model.init)(jax.random.key(self._config.seed), inputs)
+        )
         frozen, arrays = freeze(model, values, self._config.frozen), named_arrays.flatten(values)
         kept = [x for name, x in arrays.items() if re.search(self._config.frozen, name)]
         self.frozen_totals[str(outputs)] = float(sum(np.abs(x).sum(dtype=float) for x in kept))
         return frozen
+
+
+class BlockwiseNetworkMaker(NetworkMaker):
+    """Makes the networks of another maker, but they take `size` rows at a time."""
+
+    def __init__(self, maker: NetworkMaker, size: int) -> None:
+        vars(self).update(vars(maker))
+        self._maker = maker
+        self._wrap = functools.partial(blockwise, size=size, built_in=not maker._own)
+
+    def __call__(self, outputs: int | None = None) -> Model:
+        return self._wrap(self._maker(outputs))
+
+    def split(self, outputs: int | None, blocks: int | None) -> tuple[Model | None, Model]:
+        body, rest = self._maker.split(outputs, blocks)
+        return None if body is None else self._wrap(body), self._wrap(rest)
 
 
 def _is_network(value: Any) -> bool:

@@ -3,26 +3,28 @@
 import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from tsa_jax import learners, signatures
 from tsa_jax.clustering import routes
-from tsa_jax.core.config import Config
+from tsa_jax.core import parallel
+from tsa_jax.core.config import SETTINGS, Config
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import nearest
+from tsa_jax.core.settings import is_user_code, nearest, short_name
 from tsa_jax.core.types import Clustered, Learner, PyTree, Route, Signature
 from tsa_jax.kinds.kind import Problem
 from tsa_jax.learners import fallback
-from tsa_jax.learners.frozen_head import frozen_head
 from tsa_jax.learners.method import Method
 from tsa_jax.learners.registry import METHODS
 from tsa_jax.models import grafting
 from tsa_jax.models.model import Model, as_model
 from tsa_jax.pipeline import user_code
-from tsa_jax.pipeline.network_maker import NetworkMaker, compute_dtype
+from tsa_jax.pipeline.kinds import recipe_for
+from tsa_jax.pipeline.network_maker import BlockwiseNetworkMaker, NetworkMaker, compute_dtype
+from tsa_jax.pipeline.request import check_name
 from tsa_jax.pipeline.user_code import Code
 
 _LARGEST_SIGNATURE, _PROJECTED_SIZE = 40_000, 4096
@@ -36,7 +38,8 @@ FORWARDED = (
 
 def method_for(name: str, code: Mapping[str, Code]) -> Method:
     """The record of a built-in method or of the user's."""
-    if not user_code.is_own(name):
+    if not is_user_code(name):
+        check_name("method", name, METHODS)
         return METHODS[name]
     if "method" not in code:
         asking = user_code.asking_for("method", name)
@@ -49,7 +52,7 @@ def method_for(name: str, code: Mapping[str, Code]) -> Method:
         raise UserError(
             f"--method={name} is a {type(build).__name__}. Expected a function {_FORM}."
         )
-    return Method(user_code.short_name(name), build, clusterable=True, traced_steps=False)
+    return Method(short_name(name), build, clusterable=True, traced_steps=False)
 
 
 def arguments_of(method: Method, forwarded: Iterable[str] = FORWARDED) -> set[str]:
@@ -67,6 +70,7 @@ class Plan:
         self.config, self.problem, self.code = config, problem, dict(code)
         self.method = method_for(config.base_method, code)
         self.network = NetworkMaker(config, problem, code)
+        self.recipe = recipe_for(config.network)
         self._made: dict[Hashable, Any] = {}
 
     def changed(self, config: Config, problem: Problem | None = None) -> "Plan":
@@ -76,22 +80,30 @@ class Plan:
         vars(plan).pop("base", None)
         return plan
 
+    def rebuilt(self, config: Config) -> "Plan":
+        """The plan of other settings, which may ask for another network."""
+        return self if config == self.config else Plan(config, self.problem, self.code)
+
     def for_seed(self, other: "Plan") -> "Plan":
         """`other`, on this plan's compiled programs if they differ only in what those are fed."""
-        alike = {**other.config, "seed": 0, "init_from": "", "warm_from": ""}
-        same = alike == {**self.config, "seed": 0, "init_from": "", "warm_from": ""}
-        told = self.network.seeded or {"seed", "init_from", "warm_from"} & self.arguments
-        if told or not same or other.problem != self.problem:
+        fed = {name: getattr(self.config, name) for name in ("seed", "init_from", "warm_from")}
+        is_same = other.config.updated(fed) == self.config and other.problem == self.problem
+        if not is_same or self.network.seeded or set(fed) & self.arguments:
             return other
         plan = copy.copy(self)
         plan.config, plan.base = other.config, self.base
         return plan
 
-    def of_rank(self, rank: int) -> "Plan":
-        """The same plan, for an adapter of another rank."""
-        if rank == self.config.adapter_rank:
-            return self
-        return Plan(self.config.replace(adapter_rank=rank), self.problem, self.code)
+    def in_blocks(self, size: int) -> "Plan | None":
+        """A plan whose network takes `size` rows at a time, with the same results.
+
+        It is None for the user's own method, which may need the network as it is.
+        """
+        if "method" in self.code or (self.method.encodes_support and self.config.head == "linear"):
+            return None
+        plan = self.changed(self.config)
+        plan.network = BlockwiseNetworkMaker(self.network, size)
+        return plan
 
     def once(self, name: Hashable, make: Callable[[], Any]) -> Any:
         """`make()`, kept by name, so that runs of one plan share their compiled programs."""
@@ -155,7 +167,7 @@ class Plan:
             whole = signatures.weights(self.adapting_for(config.signature_steps))
         elif config.signature == "magnitude":
             whole = signatures.magnitude(
-                self.adapting_for(config.get(self.method.signature_steps, 1))
+                self.adapting_for(config.as_dict().get(self.method.signature_steps, 1))
             )
         elif config.signature == "features":
             whole = fallback.signature
@@ -192,6 +204,15 @@ class Plan:
         one = jax.eval_shape(lambda: learner.init(jax.random.key(0), self.problem.blank_support()))
         return Clustered(one, one, 0) if clustered and not isinstance(one, Clustered) else one
 
+    def placeholders(self, clusters: int | None = None) -> PyTree:
+        """Zeros in the shapes of the parameters, with so many clusters, that take no memory."""
+        one = parallel.placeholders(self.shapes())
+        if clusters is None:
+            return one
+        centroid = jax.eval_shape(self.signature(), one, jax.random.key(0), self.problem.support)
+        stack, centroids = parallel.placeholders((one, centroid), clusters)
+        return Clustered(stack, one, centroids)
+
     def _forwarded(self) -> tuple[str, ...]:
         """One-hot targets show their own number of classes. Integer labels do not."""
         kind = getattr(self.problem.support.targets, "dtype", float)
@@ -202,7 +223,7 @@ class Plan:
 
     def _build(self, changes: Mapping[str, Any]) -> Learner:
         config, problem, method = self.config, self.problem, self.method
-        offered = dict(config) | {
+        offered = config.as_dict() | {
             "inner_clip": config.inner_clip or None,
             "outputs": problem.outputs,
             "classify": problem.classify,
@@ -211,7 +232,7 @@ class Plan:
             "compute_dtype": compute_dtype(config),
         }
         extra = user_code.thaw(config.method_options)
-        if flags := sorted(set(extra) & self.arguments & set(config)):
+        if flags := sorted(set(extra) & self.arguments & set(SETTINGS)):
             raise UserError(f"--method_options: give {flags[0]} as a flag, --{flags[0]}.")
         if method.forwards and (odd := sorted(set(extra) - set(user_code.named(method.forwards)))):
             raise UserError(
@@ -230,9 +251,19 @@ class Plan:
                 f"--method={name} returned a {type(learner).__name__}. Expected "
                 "tsa_jax.Learner(init, adapt, loss, predict)."
             )
-        return (
-            fallback.with_fallback(learner, frozen_head()) if self.network.pretrained else learner
-        )
+        return self.recipe.wrap(learner)
+
+
+class Fitted(NamedTuple):
+    """Parameters with the plan that runs them. `kind` says which control they are, if any."""
+
+    plan: Plan
+    params: PyTree
+    kind: str = ""
+
+    @property
+    def learner(self) -> Learner:
+        return self.plan.learner_for(self.params)
 
 
 def _statistics(extractor: Model, params: PyTree, inputs: PyTree, mask: Any = None) -> PyTree:

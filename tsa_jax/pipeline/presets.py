@@ -1,17 +1,13 @@
-"""Filling in the settings that a user left out.
-
-Each layer overrides the one before: the task kind's defaults and the method's published ones;
-under the fast preset, the quick settings of both and the warm recipe; then what was given.
-"""
+"""Filling in the settings that a user left out. `complete` is the one place where that happens."""
 
 import inspect
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from tsa_jax.core.config import Config, base_of, check_setting, fields
+from tsa_jax.core.config import SETTINGS, Config, PartialConfig, check_setting, settings_with
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings
+from tsa_jax.core.settings import Role
 from tsa_jax.core.types import Learner, TaskSource
 from tsa_jax.kinds.kind import Record, TaskKind
 from tsa_jax.learners.method import Method
@@ -19,7 +15,7 @@ from tsa_jax.models.architecture import Architecture
 from tsa_jax.pipeline import user_code
 from tsa_jax.pipeline.network_maker import architecture_for
 from tsa_jax.pipeline.plan import Plan, method_for
-from tsa_jax.pipeline.request import Request, open_data, read_request
+from tsa_jax.pipeline.request import TASK_SHAPE, Request, open_data, read_request
 
 _WARM_STEPS_PER_STEP, _FEWEST_WARM_STEPS = 30, 600
 _WARM_SHARE = 8  # On a mixture, TSA takes one supervised step in this many before it clusters.
@@ -42,56 +38,62 @@ def around(learner: Learner, tasks: TaskSource, **settings: Any) -> tuple[Plan, 
 
 
 def complete(request: Request, data: TaskKind) -> Config:
-    """The preset's settings under the given ones."""
-    s = {name: fields()[name].default for name in ("tsa", "dataset", "ways")}
-    s |= {"preset": "fast", "data_dir": os.path.abspath(fields()["data_dir"].default)}
-    s |= {"method": data.method, "network": data.network, **request.given, **data.facts}
-    if not s["network"]:
-        raise UserError("These tasks' inputs are not one array, so they need your own --network.")
-    s.setdefault("shots", data.shots(Settings(s)))
-    clustered = s["tsa"] or base_of(s["method"]) != s["method"]
-    if "dataset" not in request.given and clustered:  # The demo.
-        s.setdefault("control", True)
-    if "controls" in s and clustered:
-        s.setdefault("control", True)
-    method = method_for(base_of(s["method"]), request.code)
-    network = architecture_for(s["network"], request.code)
-    facts = {"images": data.images, "classify": data.classify, "clustered": clustered}
-    run = Settings(s | facts)
+    """A run's whole settings. Each of these overrides the ones before it:
+
+    1. the declared defaults, in `core/config.py`;
+    2. the published settings of the task kind, and then of the method;
+    3. under `--preset=fast`, the quick settings of the kind, the warm start and the method;
+    4. the network's own defaults, fitted by the kind to the size of the data;
+    5. the defaults in the signature of the user's own method;
+    6. what the user gave, and what the data decide.
+    """
+    known = _known_settings(request, data)
+    run = PartialConfig.of(known, images=data.images, classify=data.classify)
+    method = method_for(run.base_method, request.code)
+    network = architecture_for(run.network, request.code)
 
     defaults = data.paper(run) | method.paper(run)
     if run.preset == "fast":
         defaults |= data.quick(run)
         if defaults.get("signature") == "moments" and not network.blocks:
             defaults["signature"] = "magnitude"  # Such a network may have no batch norm.
-        warm = method.prototype_head and (not method.cold or run.get("head") == "prototype")
-        if warm and data.labelled:
+        wants_warm_start = method.warm_start_by_default or run.get("head") == "prototype"
+        if data.labelled and method.prototype_head and wants_warm_start:
             defaults |= _warm_recipe(run, data, network)
         defaults |= method.quick(run)
     defaults = data.fit(defaults | dict(network.defaults), run)
     if "method" in request.code:
         defaults |= _own_defaults(method)
 
-    for follower, leader in FOLLOWERS.items():
-        if leader in s:
-            s.setdefault(follower, s[leader])
-    s["method_options"] = defaults.get("method_options", {}) | s.get("method_options", {})
-    s = defaults | s
-    s.setdefault("cluster_lr", s.get("outer_lr", fields()["outer_lr"].default))
-    s.setdefault("gather", s.get("meta_batch", fields()["meta_batch"].default))
-    if clustered and s.get("warm_steps"):
-        s.setdefault("controls", ("shared", "single"))
-        s.setdefault("warm_together", True)
-    if not clustered:
-        s["cluster_steps"] = s["cluster_warm_steps"] = 0
-    return Config(**s)
+    values = defaults | {name: known[other] for name, other in FOLLOWERS.items() if other in known}
+    values |= known
+    values["method_options"] = defaults.get("method_options", {}) | run.method_options
+    values.setdefault("cluster_lr", values.get("outer_lr", run.outer_lr))
+    values.setdefault("gather", values.get("meta_batch", run.meta_batch))
+    if not run.clustered:
+        values |= {"cluster_steps": 0, "cluster_warm_steps": 0}
+    elif values.get("warm_steps"):
+        values.setdefault("controls", ("shared", "single"))
+    return Config(**values)
+
+
+def _known_settings(request: Request, data: TaskKind) -> Record:
+    """What was given or is decided by the data, with the few defaults that presets depend on."""
+    known = {"data_dir": os.path.abspath(SETTINGS["data_dir"].default)}
+    known |= {"method": data.method, "network": data.network, **request.given, **data.facts}
+    run = PartialConfig.of(known)
+    if not run.network:
+        raise UserError("These tasks' inputs are not one array, so they need your own --network.")
+    is_demo = "dataset" not in request.given
+    control = {"control": True} if run.clustered and (is_demo or "controls" in run) else {}
+    return {"shots": data.shots(run)} | control | known
 
 
 def _own_defaults(method: Method) -> Record:
     """A user's method keeps the defaults in its own signature."""
-    named, known = user_code.named(method.build), fields()
+    named = user_code.named(method.build)
     own: Record = {}
-    for name in set(named) & set(known) - {"ways", "shots", "queries", *fields("named")}:
+    for name in set(named) & set(SETTINGS) - {*TASK_SHAPE, *settings_with(Role.IDENTITY)}:
         if named[name] not in (None, inspect.Parameter.empty):
             try:
                 own[name] = check_setting(name, named[name])
@@ -105,10 +107,10 @@ def _own_defaults(method: Method) -> Record:
     return own
 
 
-def _warm_recipe(run: Settings, data: TaskKind, network: Architecture) -> Record:
+def _warm_recipe(run: PartialConfig, data: TaskKind, network: Architecture) -> Record:
     """A supervised warm start, then a short stretch of meta-training with a prototype head."""
     images = sum(dataset.size("train") for dataset in data.labelled)
-    widening = run.get("widening", _usual_widening(run))
+    widening = run.get("widening", _usual_widening(run, network))
     most = 6000 if widening > 1 else 12_000  # About the same time.
     warm_steps = max(_FEWEST_WARM_STEPS, min(most, images * 40 // 128 // 100 * 100))
     steps = max(100, warm_steps // _WARM_STEPS_PER_STEP)
@@ -137,14 +139,15 @@ def _warm_recipe(run: Settings, data: TaskKind, network: Architecture) -> Record
     return recipe
 
 
-def _usual_widening(run: Settings) -> float:
-    """conv4 widens, unless it was given a size or will have to learn by slow meta-steps."""
-    sized = run.network != "conv4" or "filters" in run or "depth" in run
+def _usual_widening(run: PartialConfig, network: Architecture) -> float:
+    """A network that can widen does, unless it was given a size or has no warm start."""
+    can_widen = bool(network.blocks) and "widening" in user_code.named(network.build)
+    sized = "filters" in run or "depth" in run
     slow = run.get("head") == "linear" or run.get("warm_steps") == 0
-    return 1.0 if sized or slow else 2.0
+    return 2.0 if can_widen and not (sized or slow) else 1.0
 
 
-def _split_warm_steps(run: Settings, total: int) -> Record:
+def _split_warm_steps(run: PartialConfig, total: int) -> Record:
     """Just enough supervised steps to tell tasks apart, and the rest within each cluster."""
     shared = min(total, max(_FEWEST_WARM_STEPS, total // _WARM_SHARE))
     most = (_WARM_SHARE - 1) * run.get("warm_steps", shared)  # A short run stays short.

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.core import rehearsal
+from tsa_jax.core import constants
 from tsa_jax.core.losses import mean_over, outputs_on
 from tsa_jax.core.types import Clustered, PyTree, Task
 from tsa_jax.io import named_arrays
@@ -72,7 +72,7 @@ def record(plan: Plan, saved: PyTree = None) -> Record:
     Args:
         saved: Parameters that were trained outside a run. Then only inference is probed.
     """
-    if rehearsal.active() or not plan.code:
+    if not plan.code:
         return {}
 
     def measure_all() -> Record:
@@ -156,8 +156,8 @@ def _subject(plan: Plan, name: str, saved: PyTree) -> _Subject:
         else:
             outputs = name.removeprefix(_NETWORK)
             subject = _network(plan, None if outputs == "None" else int(outputs))
-        programs: dict[str, Any] = {use: jax.jit(fn) for use, fn in subject.programs.items()}
-        return subject._replace(init=jax.jit(subject.init), programs=programs)
+        programs: dict[str, Any] = {use: constants.jit(fn) for use, fn in subject.programs.items()}
+        return subject._replace(init=constants.jit(subject.init), programs=programs)
 
     return plan.once(("probe", name), make)
 

@@ -2,15 +2,16 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from tsa_jax.core.config import check_setting, fields
+from tsa_jax.core.config import SETTINGS, USER_CODE_HELP, PartialConfig, check_setting
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings, as_text
+from tsa_jax.core.settings import as_text, is_user_code
+from tsa_jax.io import migrations
 from tsa_jax.io.files import is_url
 from tsa_jax.kinds.kind import Record, TaskKind
-from tsa_jax.learners.registry import METHODS
+from tsa_jax.learners.registry import METHODS, method_names
 from tsa_jax.models.architectures import NETWORKS
 from tsa_jax.models.pretrained.hub import IN_FOLDER
 from tsa_jax.pipeline import user_code
@@ -29,10 +30,11 @@ class Request(NamedTuple):
 
 def read_request(settings: Mapping[str, Any]) -> Request:
     """Checks each setting, and imports the references among them. None means not given."""
-    given, code = {name: value for name, value in settings.items() if value is not None}, {}
+    given = {k: v for k, v in settings.items() if v is not None and not migrations.is_removed(k, v)}
+    code: dict[str, Code] = {}
     if isinstance(method := given.get("method"), str):
         base = method.removeprefix("tsa_")
-        if user_code.is_own(base) and not os.path.exists(method.rpartition(":")[0]):
+        if is_user_code(base) and not os.path.exists(method.rpartition(":")[0]):
             if base != method and os.path.exists(base.rpartition(":")[0]):  # tsa_FILE.py:NAME
                 given |= {"method": base, "tsa": True}
         elif given.get("tsa") is True and base in METHODS and METHODS[base].clusterable:
@@ -45,11 +47,13 @@ def read_request(settings: Mapping[str, Any]) -> Request:
     checked = {k: check_setting(k, v) for k, v in given.items() if k not in user_code.FLAGS}
     for flag in (flag for flag in user_code.FLAGS if flag in given):
         values = given[flag] if flag == "dataset" else (given[flag],)
-        if any(not isinstance(value, str) or user_code.is_own(value) for value in values):
+        if any(not isinstance(value, str) or is_user_code(value) for value in values):
             if len(values) > 1 and any(isinstance(value, str) for value in values):
                 raise UserError("Your own --dataset cannot be mixed with others. Mix them in it.")
             code[flag] = user_code.take(flag, values[0] if len(values) == 1 else values)
         checked[flag] = check_setting(flag, code[flag].reference if flag in code else given[flag])
+    check_name("method", checked.get("method", ""), method_names())
+    check_name("network", checked.get("network", ""), NETWORKS)
     for flag in ("dataset", "data_dir", "weights"):
         if url := next(filter(is_url, as_text(checked.get(flag, "")).split(",")), None):
             raise UserError(f"--{flag} cannot be a URL. Copy {url} to a disk, or mount it.")
@@ -58,6 +62,14 @@ def read_request(settings: Mapping[str, Any]) -> Request:
     if checked.get("weights"):
         checked["weights"] = os.path.abspath(os.path.expanduser(checked["weights"]))
     return Request(checked, code)
+
+
+def check_name(flag: str, value: str, built_in: Collection[str]) -> None:
+    """Refuses a method or a network that is neither built in nor the user's code."""
+    if value and value not in built_in and not is_user_code(value):
+        raise UserError(
+            f"--{flag} must be one of: {', '.join(built_in)}; {USER_CODE_HELP}. Got {value!r}."
+        )
 
 
 def split_datasets(value: Any) -> tuple[Any, ...]:
@@ -86,15 +98,16 @@ def open_data(
         trained: To score a model, its `config`, which the request changes, and its kind's `notes`.
         earlier: To resume a run, the defaults that it began with.
     """
-    defaults = {name: fields()[name].default for name in ("dataset", "dataset_options", "seed")}
-    defaults["data_dir"] = os.path.abspath(fields()["data_dir"].default)
-    given = Settings(defaults | (trained["config"] if trained else earlier or {}) | request.given)
+    known = {"data_dir": os.path.abspath(SETTINGS["data_dir"].default)}
+    given = PartialConfig.of(
+        known | (trained["config"] if trained else earlier or {}) | request.given
+    )
     dataset: tuple[Any, ...] = tuple(given.dataset)
     passed: Record = {}
     if code := request.code.get("dataset"):
         source, passed = _source(code, given)
         dataset = tuple(source) if type(source) in (list, tuple) and source else (source,)
-    elif user_code.is_own(dataset[0]):
+    elif is_user_code(dataset[0]):
         asking = user_code.asking_for("dataset", dataset[0])
         raise UserError(f"The tasks are your own code, which a stored run never imports. {asking}")
     elif given.dataset_options:
@@ -113,7 +126,7 @@ def open_data(
     return data
 
 
-def _source(code: Code, given: Settings) -> tuple[Any, Record]:
+def _source(code: Code, given: PartialConfig) -> tuple[Any, Record]:
     """What the user's dataset stands for, and the settings that it was passed."""
     make, options = code.target, user_code.thaw(given.dataset_options)
     if not callable(make) or (hasattr(make, "sample") and not isinstance(make, type)):
@@ -122,7 +135,7 @@ def _source(code: Code, given: Settings) -> tuple[Any, Record]:
         return make, {}
     named, passed = user_code.named(make), {}
     for name in (name for name in TASK_SHAPE if name in named):
-        own = fields()[name].default if named[name] is inspect.Parameter.empty else named[name]
+        own = SETTINGS[name].default if named[name] is inspect.Parameter.empty else named[name]
         if (value := options.get(name, given.get(name, own))) is not None:
             passed[name] = value
     arguments = {"seed": given.seed, **passed, **options}

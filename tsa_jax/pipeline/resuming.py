@@ -7,11 +7,11 @@ import pathlib
 from collections.abc import Container
 
 from tsa_jax.core import parallel
-from tsa_jax.core.config import Config, fields
+from tsa_jax.core.config import Config, settings_with
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice
-from tsa_jax.core.settings import as_text
-from tsa_jax.io import workdir
+from tsa_jax.core.settings import Role, as_text, is_user_code, short_name
+from tsa_jax.io import migrations, workdir
 from tsa_jax.io.files import as_path
 from tsa_jax.io.model_file import DamagedModel
 from tsa_jax.io.results import RESULTS, Record
@@ -36,7 +36,7 @@ def recorded(folder: str | os.PathLike[str]) -> Record:
                     record["probes"] = about["probes"]
     config, movable = (
         record["config"],
-        {*fields("free"), *user_code.FLAGS, "init_from", "warm_from"},
+        {*settings_with(Role.CHANGEABLE), *user_code.FLAGS, "init_from", "warm_from"},
     )
     edited = {k: v for k, v in made.items() if k not in movable and config.get(k, v) != v}
     if edited:
@@ -54,8 +54,9 @@ def after_divergence(path: pathlib.Path, config: Config) -> str:
         return f"{advice} and --warm_from={path}, which keeps the warm start."
     if not workdir.holds_work(path):
         advice = "Nothing was saved, so this --workdir takes other settings"
-    warming = config.warm_steps > 0 and not config.init_from
-    return "Here the rate is --warm_lr. " * warming + f"{advice}."
+    if config.warm_steps > 0 and not config.init_from:
+        return f"Here the rate is --warm_lr. {advice}."
+    return f"{advice}."
 
 
 def begun_run(folder: str | os.PathLike[str]) -> Record | None:
@@ -71,20 +72,23 @@ def earlier_defaults(record: Record | None, given: Record) -> Record:
     """
     if record is None:
         return {}
-    config = Config.from_dict(record["config"])
-    named = {name: setting.default for name, setting in fields("named").items()}
-    if any(name in given and given[name] != config[name] for name in ("preset", "tsa")):
+    config = migrations.stored_config(record["config"])
+    if (
+        given.get("preset", config.preset) != config.preset
+        or given.get("tsa", config.tsa) != config.tsa
+    ):
         return {}
     usual = kind_of(config.dataset, config).method
-    if given.get("method", usual) != config.method and not user_code.is_own(config.method):
+    if given.get("method", usual) != config.method and not is_user_code(config.method):
         return {}  # It is another run, whose defaults may not even suit this method.
-    theirs = {*given, *record.get("given", ()), *named, *fields("free")}
-    return {name: value for name, value in config.items() if name not in theirs}
+    theirs = {*given, *record.get("given", ()), *settings_with(Role.IDENTITY | Role.CHANGEABLE)}
+    return {name: value for name, value in config.as_dict().items() if name not in theirs}
 
 
 def announce_kept(kept: Config, fresh: Config, unused: Container[str]) -> None:
     """Names the settings that a new run of the same command would not have."""
-    if odd := [f"--{k}={as_text(v)}" for k, v in kept.items() if fresh[k] != v and k not in unused]:
+    values = {k: v for k, v in kept.as_dict().items() if getattr(fresh, k) != v and k not in unused}
+    if odd := [f"--{name}={as_text(value)}" for name, value in values.items()]:
         _log.warning("This run keeps the settings that it began with: %s.", " ".join(odd))
 
 
@@ -101,7 +105,10 @@ def refuse_other_hosts(about: Record) -> None:
 
 def refuse_differences(path: pathlib.Path, now: Record, plan: Plan) -> None:
     """Refuses to continue the run in `path` as the one that `now` describes."""
-    _refuse_differences(path, recorded(path), now, plan)
+    then = recorded(path)
+    _refuse_differences(path, then, now, plan)
+    if migrations.warmed_in_turn(then["config"]) and not (path / workdir.CLUSTER_WARM).exists():
+        notice("This run began when clusters could be warmed in turn. They will warm together.")
 
 
 def refuse_unlike(path: pathlib.Path, now: Record, plan: Plan) -> None:
@@ -118,11 +125,16 @@ def refuse_unlike(path: pathlib.Path, now: Record, plan: Plan) -> None:
 
 
 def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Plan) -> None:
-    then = then | {"config": Config.from_dict(then["config"]).to_dict()}
+    if removed := migrations.removed_in_use(then["config"]):
+        raise UserError(
+            f"The run in {path} has {removed[0]}, which has been removed, so it cannot be trained "
+            f"further. Its finished files still open. Give a new --workdir and --init_from={path}."
+        )
+    then = then | {"config": migrations.stored_config(then["config"]).to_json()}
     old, new = _identity(then), _identity(now)
     if now["task_probe"] and probes.same_tasks(then.get("task_probe", {}), now["task_probe"]):
         old["dataset"] = new["dataset"]  # Another machine may round the same tasks differently.
-    may_differ = {*fields("free"), *now["unused"]}
+    may_differ = {*settings_with(Role.CHANGEABLE), *now["unused"]}
     differing = [name for name in new if old[name] != new[name] and name not in may_differ]
     changes = [
         f"--{name} was {as_text(then['config'][name])}, now {as_text(now['config'][name])}"
@@ -133,7 +145,7 @@ def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Pla
     edited = [
         flag for flag, digest in now["code"].items() if then.get("code", {}).get(flag) != digest
     ]
-    edited = [flag for flag in edited if user_code.is_own(as_text(then["config"][flag]))]
+    edited = [flag for flag in edited if is_user_code(as_text(then["config"][flag]))]
     if edited and not plan.config.allow_edits and set(differing) <= {"dataset"}:
         raise UserError(
             f"The code of --{edited[0]}={plan.code[edited[0]].reference} has changed since the run "
@@ -141,12 +153,13 @@ def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Pla
         )
     if changes:
         more = f"; and {len(changes) - 8} more" if len(changes) > 8 else ""
-        longer = f" To train it for longer, give a new one --init_from={path} and --more_steps."
+        longer = ""
+        if "steps" in differing and (path / workdir.FIRST_PHASE).exists():
+            longer = f" To train it for longer, give a new one --init_from={path} and --more_steps."
         raise UserError(
             f"{path} holds a run with other settings: {'; '.join(changes[:8])}{more}.\n"
             f"Use a new --workdir, or continue that run with --flagfile={path / workdir.FLAGS}."
             + longer
-            * ("steps" in differing and (path / workdir.FIRST_PHASE).exists())
         )
     refuse_other_frozen(then, plan)
     _refuse_other_computation(path, then, plan)
@@ -170,4 +183,4 @@ def _identity(about: Record) -> Record:
     """The settings, with data and code known by content and name, wherever they are kept."""
     config = {name: value for name, value in about["config"].items() if name != "data_dir"}
     config["dataset"] = [record["fingerprint"] for record in about["data"]] or config["dataset"]
-    return config | {flag: user_code.short_name(config[flag]) for flag in ("network", "method")}
+    return config | {flag: short_name(config[flag]) for flag in ("network", "method")}

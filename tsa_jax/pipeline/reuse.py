@@ -1,70 +1,77 @@
 """Starting from another run's warm start (`warm_from`) or whole first phase (`init_from`)."""
 
+import dataclasses
 import os
 from typing import Any
 
 from tsa_jax.core import parallel
-from tsa_jax.core.config import Config, base_of, fields
+from tsa_jax.core.config import SETTINGS, Config, base_of, settings_with
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice
-from tsa_jax.core.settings import as_text
-from tsa_jax.core.types import PyTree
-from tsa_jax.io import metrics_log, workdir
+from tsa_jax.core.settings import Role, as_text, short_name
+from tsa_jax.io import migrations, workdir
 from tsa_jax.io.files import as_path, full_name
-from tsa_jax.io.model_file import StoredModel
-from tsa_jax.io.results import Record, read_record
-from tsa_jax.kinds.kind import SPLITS, TaskKind
-from tsa_jax.pipeline import user_code
-from tsa_jax.pipeline.kinds import kind_named
+from tsa_jax.io.model_file import trained_on
+from tsa_jax.io.results import Record
+from tsa_jax.kinds.kind import TaskKind
+from tsa_jax.pipeline.kinds import stored_kind
 from tsa_jax.pipeline.plan import Plan
 from tsa_jax.pipeline.presets import FOLLOWERS
 from tsa_jax.pipeline.request import Request
 from tsa_jax.pipeline.resuming import recorded
-from tsa_jax.pipeline.trained import refuse_edited_code, restore, trained_on
+from tsa_jax.pipeline.trained import refuse_edited_code
 
 
 def inherit(request: Request, own: str | os.PathLike[str]) -> Request:
     """Adds the reused run's settings under the given ones. Its budget is a fact, and wins."""
-    s = dict(request.given)
-    if s.get("init_from") and s.get("warm_from"):
+    given = dict(request.given)
+    if given.get("init_from") and given.get("warm_from"):
         raise UserError("Give --init_from or --warm_from, not both.")
-    flag = "init_from" if s.get("init_from") else "warm_from"
-    if not s.get(flag):
+    flag = "init_from" if given.get("init_from") else "warm_from"
+    if not given.get(flag):
         return request
-    s[flag] = full_name(s[flag])
+    given[flag] = full_name(given[flag])
+    record = _source_record(given[flag], own)
+    theirs, takes_first_phase = migrations.stored_config(record["config"]), flag == "init_from"
+    _refuse_another_model(given, flag, theirs)
 
-    record = _source_record(s[flag], own)
-    theirs, whole = Config.from_dict(record["config"]), flag == "init_from"
-    if not whole and not theirs.warm_steps:
-        raise UserError(f"The run in {s[flag]} had no warm start, so --warm_from cannot use it.")
-    ours = base_of(s.get("method", fields()["method"].default))
-    if whole and _plain(ours) != _plain(theirs.base_method):
+    for follower, leader in FOLLOWERS.items():
+        if leader in given:
+            given.setdefault(follower, given[leader])
+    if takes_first_phase:
+        if theirs.clustered:
+            given.setdefault("cluster_lr", theirs.cluster_lr)
+        # From here on `steps` counts all the steps, wherever they were taken.
+        more = given.get("more_steps", 0) - (theirs.more_steps if record["own"] else 0)
+        theirs = dataclasses.replace(theirs, steps=theirs.steps + more)
+    values, of_first_phase = theirs.as_dict(), settings_with(Role.LEARNER)
+    for name in settings_with(Role.BUDGET):
+        if takes_first_phase or name not in of_first_phase:
+            if given.get(name, values[name]) != values[name]:
+                notice(f"--{name} is {values[name]}, as in the reused run.")
+            given[name] = values[name]
+    names = set(settings_with(Role.NETWORK | Role.INHERITED))
+    names.update(of_first_phase if takes_first_phase else ())
+    if given.get("dataset", theirs.dataset) != theirs.dataset:
+        names.remove("dataset_options")
+    return request._replace(given={name: values[name] for name in names} | given)
+
+
+def _refuse_another_model(given: Record, flag: str, theirs: Config) -> None:
+    source, method = given[flag], base_of(given.get("method", SETTINGS["method"].default))
+    if flag == "warm_from" and not theirs.warm_steps:
+        raise UserError(f"The run in {source} had no warm start, so --warm_from cannot use it.")
+    if flag == "init_from" and _plain(method) != _plain(theirs.base_method):
         raise UserError(
-            f"--init_from: {s[flag]} trained {theirs.base_method}, not {ours}. "
+            f"--init_from: {source} trained {theirs.base_method}, not {method}. "
             f"Use --method={theirs.base_method} or TSA over it."
         )
-    for name in fields("network"):
-        if name in s and _plain(s[name]) != _plain(theirs[name]):
+    for name in settings_with(Role.NETWORK):
+        if name in given and _plain(given[name]) != _plain(getattr(theirs, name)):
             raise UserError(
-                f"--{flag}: {s[flag]} has --{name}={as_text(theirs[name])}, not "
-                f"{as_text(s[name])}. Leave the flag out to keep that run's network."
+                f"--{flag}: {source} has --{name}={as_text(getattr(theirs, name))}, not "
+                f"{as_text(given[name])}. Leave the flag out to keep that run's network."
             )
-    for follower, leader in FOLLOWERS.items():
-        if leader in s:
-            s.setdefault(follower, s[leader])
-    if whole and theirs.clustered:
-        s.setdefault("cluster_lr", theirs.cluster_lr)
-    if whole:  # From here on `steps` counts them all, wherever they were taken.
-        more = s.get("more_steps", 0) - theirs.more_steps * record.get("own", False)
-        theirs = theirs.replace(steps=theirs.steps + more)
-    for name in (name for name in fields("budget") if whole or name not in fields("learner")):
-        if s.get(name, theirs[name]) != theirs[name]:
-            notice(f"--{name} is {theirs[name]}, as in the reused run.")
-        s[name] = theirs[name]
-    names = set(fields("network", "inherited", *["learner"] * whole))
-    if "dataset" in s and s["dataset"] != theirs.dataset:
-        names.remove("dataset_options")
-    return request._replace(given={name: theirs[name] for name in names} | s)
 
 
 def check_code(plan: Plan, own: str | os.PathLike[str]) -> None:
@@ -75,13 +82,17 @@ def check_code(plan: Plan, own: str | os.PathLike[str]) -> None:
     if not (source and flags & set(plan.code)):
         return
     record = _source_record(source, own)
-    theirs, task = Config.from_dict(record["config"]), record.get("task")
+    theirs, problem = migrations.stored_config(record["config"]), None
     # This run may have other settings, so the code is tried under those of the reused run.
-    then = theirs if config.init_from else config.replace(seed=theirs.seed, dtype=theirs.dtype)
-    problem = kind_named(task["kind"]).restore(theirs, task["notes"]) if task else None
+    then = theirs
+    if not config.init_from:
+        then = dataclasses.replace(config, seed=theirs.seed, dtype=theirs.dtype)
+    if "task" in record:
+        kind, notes = stored_kind(record, theirs)
+        problem = kind.restore(theirs, notes)
     if problem is None and "dataset" in plan.code and record.get("probes"):
         # Their loss was their dataset's own, and a run on other tasks may well have another.
-        names = {user_code.short_name(x.dataset[0]) for x in (theirs, config)}
+        names = {short_name(x.dataset[0]) for x in (theirs, config)}
         flags = flags if len(names) == 1 else {"network"}
     before = Plan(then, problem or plan.problem, plan.code)
     refuse_edited_code(record, before, source, config.allow_edits, flags)
@@ -104,28 +115,5 @@ def _source_record(source: str, own: str | os.PathLike[str]) -> Record:
     return parallel.from_leader(find)
 
 
-def borrow(
-    source: str, name: str, like: PyTree, data: TaskKind, directory: workdir.Workdir
-) -> PyTree:
-    """The file `name` of the run in `source`. Its log and its times become part of this run's."""
-    folder = as_path(source)
-    phases = ("warm_start",) if name == workdir.WARM_START else ("warm_start", "meta")
-
-    def read() -> tuple[StoredModel, dict[str, float]]:
-        data.refuse_seen(trained_on(workdir.read_settings(folder)), SPLITS)
-        stored = workdir.open_model(folder, name)
-        restore(stored, like, folder / name)
-        for line in metrics_log.read_lines(folder):
-            if (phase := line.pop("phase")) in phases:
-                directory.logger(phase)(line.pop("step"), line)
-        timed = folder / workdir.SECONDS
-        return stored, read_record(timed)["seconds"] if timed.exists() else {}
-
-    stored, seconds = parallel.from_leader(read)
-    for phase in (phase for phase in phases if phase in seconds):
-        directory.note_seconds(phase, seconds[phase])
-    return restore(stored, like, folder / name)
-
-
 def _plain(value: Any) -> Any:
-    return user_code.short_name(value) if isinstance(value, str) else value
+    return short_name(value) if isinstance(value, str) else value

@@ -1,48 +1,55 @@
 """A whole run: settings in, phases in turn, results out."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Mapping
 from typing import Any
 
-from tsa_jax.core import interrupts, parallel, rehearsal
+from tsa_jax.core import interrupts, parallel
 from tsa_jax.core.config import Config
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.formulations import formulation
 from tsa_jax.core.notices import each_notice_once
-from tsa_jax.core.types import PyTree
-from tsa_jax.io import workdir as files
-from tsa_jax.io.files import write_atomically
+from tsa_jax.core.settings import Setting
+from tsa_jax.io import migrations, workdir
+from tsa_jax.io.files import remove_tree, write_atomically
 from tsa_jax.io.results import RESULTS, Record
-from tsa_jax.kinds.kind import TaskKind
+from tsa_jax.kinds.kind import MODEL, TaskKind
 from tsa_jax.pipeline import (
     checks,
     controls,
     diagnostics,
+    duration,
     phases,
     presets,
     resuming,
     reuse,
     scoring,
     several_seeds,
-    sharing,
     trained,
 )
-from tsa_jax.pipeline.controls import Control
-from tsa_jax.pipeline.phases import Phase, Run
-from tsa_jax.pipeline.plan import Plan
-from tsa_jax.pipeline.pretrained import adapter_recipe
-from tsa_jax.pipeline.protocols import PROTOCOLS
+from tsa_jax.pipeline.phase import Run, run_phases
+from tsa_jax.pipeline.plan import Fitted, Plan
 from tsa_jax.pipeline.request import Request, open_data, read_request
 from tsa_jax.pipeline.unused import refuse_unused, unused_settings
 from tsa_jax.training import loop, profiling, startup
 
+DRY_RUN = Setting(
+    "dry_run", False, "Check the settings, say how long the run would take, and stop."
+)
+_FOLD_SCORES = "scores.json"
+_Path = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
 def run(workdir: str | os.PathLike[str], **settings: Any) -> Record:
-    """Trains in `workdir`, or resumes there, then tests; as `tsa-jax train` does.
+    """Trains in `workdir`, or resumes there, and then tests, as `tsa-jax train` does.
+
+    Example:
+        >>> results = tsa_jax.run("runs/curves", method="tsa_maml", steps=500, control=True)
+        >>> print(results["mean"], results["control"]["difference"])
 
     Args:
         settings: The flags of `tsa-jax train`, by name. `network`, `method` and `dataset` may also
@@ -50,62 +57,70 @@ def run(workdir: str | os.PathLike[str], **settings: Any) -> Record:
             inside `workdir`, and the results' intervals cover both tasks and seeds.
 
     Returns:
-        What `results.json` holds.
+        What `results.json` holds. With `dry_run=True` nothing is written, and it returns the
+        `config` and the `estimated_seconds` of each phase.
     """
     where = {one.name: settings.pop(one.name) for one in startup.SETTINGS if one.name in settings}
     startup.start(**where)
-    profile = settings.pop("profile", None)
-    chosen = settings.pop("formulation", None)
-    with formulation(chosen), profiling.enabled(profile), each_notice_once():
-        return _run(workdir, settings)
+    profile, dry_run = (
+        flag.check(settings.pop(flag.name, None) or False) for flag in (profiling.SETTING, DRY_RUN)
+    )
+    chosen, seeds = settings.pop("formulation", None), settings.pop("seeds", None)
+    with formulation(chosen), each_notice_once():
+        request, prepare_one = read_request(settings), functools.partial(prepare, profile=profile)
+        if seeds is not None and dry_run:
+            return _dry_run(*several_seeds.prepare_first(workdir, seeds, request, prepare_one))
+        if seeds is not None:
+            return several_seeds.run_each(workdir, seeds, request, prepare_one, _carry_out)
+        request = several_seeds.alone(request, workdir)
+        prepared = prepare_one(request, workdir, workdir)
+        if dry_run:
+            return _dry_run(prepared, 1)
+        with interrupts.deferred():
+            return _carry_out(prepared, request, 1)
 
 
-def _run(workdir: str | os.PathLike[str], settings: Record) -> Record:
-    seeds = settings.pop("seeds", None)
-    request = read_request(settings)
-    if seeds is not None:
-        return several_seeds.run_each(workdir, seeds, request, _prepare, _carry_out)
-    request = several_seeds.alone(request, workdir)
-    prepared = _prepare(request, workdir, workdir)
-    with interrupts.deferred():
-        return _carry_out(prepared, request)
-
-
-def _prepare(
-    request: Request, workdir: str | os.PathLike[str], begun: str | os.PathLike[str]
+def prepare(
+    request: Request,
+    folder: _Path,
+    begun: _Path,
+    *,
+    profile: bool = False,
+    shapes_only: bool = False,
 ) -> Run:
-    """Checks a run, which keeps the defaults of any run in `begun`. Nothing is written."""
+    """Resolves and checks the settings of a run in `folder`, and opens its data. Writes nothing.
+
+    Args:
+        begun: If this directory holds a run, the new one keeps that run's defaults.
+        shapes_only: The run will only be compiled, so its tasks need not hold real values.
+    """
     record = resuming.begun_run(begun)
-    inherited = reuse.inherit(request, workdir)
+    inherited = reuse.inherit(request, folder)
     plan, data = _resolve(inherited, resuming.earlier_defaults(record, request.given))
-    tasks = data.tasks(plan.config)
-    sharing.check(plan)
+    tasks = data.placeholder_tasks(plan.config) if shapes_only else data.tasks(plan.config)
     checks.check_plan(plan, data, tasks)
-    controls.check(plan, data.name in PROTOCOLS)
-    _refuse_unused(request, workdir, plan, data, record)
+    _refuse_unused(request, folder, plan, data, record)
+    directory = workdir.Workdir(folder, plan.config.checkpoint_every, profile=profile)
+    if shapes_only:
+        return Run(plan, data, tasks, directory, {})
     if record is None:
         data.check_splits()
-        reuse.check_code(plan, workdir)
+        reuse.check_code(plan, folder)
     elif data.first_tasks:
         data.refuse_seen(data.records(), ["test"])
-    about = trained.describe(plan, data) | reuse.earlier_data(plan.config, data, workdir)
+    about = trained.describe(plan, data) | reuse.earlier_data(plan.config, data, folder)
     resuming.refuse_other_hosts(about)
-    return Run(plan, data, tasks, files.Workdir(workdir, plan.config.checkpoint_every), about)
+    return Run(plan, data, tasks, directory, about)
 
 
-def _carry_out(run: Run, request: Request) -> Record:
-    path = run.directory.path
-    with run.directory.claimed(
-        run.about | {"given": sorted(request.given)},
-        lambda: resuming.refuse_differences(path, run.about, run.plan),
-    ):
-        try:
-            return _finish(run)
-        except loop.Diverged as error:
-            raise UserError(f"{error} {resuming.after_divergence(path, run.plan.config)}") from None
+def train(run: Run) -> tuple[Fitted, dict[str, Fitted]]:
+    """Takes a run through its phases. Returns its model, and its controls by name."""
+    params = run_phases(run, phases.model_phases(run.plan))
+    return Fitted(run.plan, params), controls.train(run, params)
 
 
 def _resolve(inherited: Request, earlier: Record) -> tuple[Plan, TaskKind]:
+    """The plan, in which a run that has begun keeps its `earlier` defaults."""
     data = open_data(inherited, earlier=earlier)
     kept = {name: value for name, value in earlier.items() if name not in data.facts}
     config = presets.complete(inherited._replace(given=inherited.given | kept), data)
@@ -118,78 +133,103 @@ def _resolve(inherited: Request, earlier: Record) -> tuple[Plan, TaskKind]:
 
 
 def _refuse_unused(
-    request: Request,
-    workdir: str | os.PathLike[str],
-    plan: Plan,
-    data: TaskKind,
-    begun: Record | None,
+    request: Request, folder: _Path, plan: Plan, data: TaskKind, begun: Record | None
 ) -> None:
     """Refuses settings that do nothing, unless the run has begun with them or would have them."""
     unused = unused_settings(plan, type(data))
 
-    def usual() -> list[Mapping[str, Any]]:
-        configs = [Config.from_dict(begun["config"])] if begun else []
+    def usual() -> list[Config]:
+        configs = [migrations.stored_config(begun["config"])] if begun else []
         rest = {name: value for name, value in request.given.items() if name not in unused}
         with contextlib.suppress(UserError):  # The rest may not be a valid command by itself.
-            inherited = reuse.inherit(request._replace(given=rest), workdir)
+            inherited = reuse.inherit(request._replace(given=rest), folder)
             configs.append(presets.complete(inherited, data))
-        return list(configs)
+        return configs
 
     refuse_unused(request.given, unused, usual)
 
 
-def _finish(run: Run) -> Record:
+def _dry_run(run: Run, runs: int) -> Record:
+    seconds = duration.measure(run, train, runs)
+    return {"config": run.plan.config.to_json(), "estimated_seconds": seconds}
+
+
+def _carry_out(run: Run, request: Request, runs_to_announce: int) -> Record:
+    """Trains and tests a prepared run.
+
+    Args:
+        runs_to_announce: If the run is new and long, it first says how long so many would take.
+    """
+    path, config = run.directory.path, run.plan.config
+    with run.directory.claimed(
+        run.about | {"given": sorted(request.given)},
+        lambda: resuming.refuse_differences(path, run.about, run.plan),
+    ):
+        is_new = not parallel.from_leader(lambda: workdir.holds_work(path))
+        if runs_to_announce and is_new and duration.is_long(run):
+            with contextlib.suppress(loop.Diverged):  # The run itself will report that.
+                seconds = duration.measure(run, train, runs_to_announce)
+                _log.info("This will take %s.", duration.describe(seconds))
+        try:
+            return _train_and_test(run)
+        except loop.Diverged as error:
+            raise UserError(f"{error} {resuming.after_divergence(path, config)}") from None
+
+
+def _train_and_test(run: Run) -> Record:
     if finished := run.directory.read(RESULTS):
         _log.info("This run has finished, and is not trained again.")
-    params, rivals = _train(run)
-    return finished or _test(run, params, rivals)
-
-
-def _train(run: Run) -> tuple[PyTree, dict[str, Control]]:
-    """The model's parameters, and its controls by name."""
-    if run.plan.network.pretrained:
-        params, control = adapter_recipe.train(run)
-        return params, {} if control is None else {"control": Control("wide", run.plan, control)}
-    config = run.plan.config
-    start = phases.through(run, phases.first_phases(config))
-    unchanged = [Phase(files.MODEL, lambda run, params: params)]
-    later = phases.later_phases(config, control=False) if config.clustered else unchanged
-    params = phases.through(run, later, start)
-    return params, controls.train(run, params)
-
-
-def _pair(params: PyTree, rivals: dict[str, Control]) -> tuple[PyTree, PyTree]:
-    """The model's parameters, and its first control's or None."""
-    return params, rivals["control"].params if rivals else None
-
-
-def _test(run: Run, params: PyTree, rivals: dict[str, Control]) -> Record:
-    plan, directory = run.plan, run.directory
-    model, compared = (plan.learner_for(params), params), scoring.contenders(rivals)
-    if own := PROTOCOLS.get(run.data.name):
-        scores = own.test(run, _pair(params, rivals), lambda fold: _pair(*_train(fold)))
-        results = scoring.heading(plan, run.data, "test") | scores
-    else:
-        results = scoring.score_plan(plan, run.data, run.tasks, "test", model, compared)
-    times = directory.read(files.SECONDS) or {}
-    results |= {key: times.get(key, {}) for key in ("seconds", "speed")}
-    found = (directory.read(files.CLUSTERING) or {}).get("clustering")
-    if found and not plan.config.prune and found["clusters"] == len(params.centroids):
-        results["clustering"] = found
-    models = {plan.config.label: params}
-    if rivals and (rivals["control"].kind in controls.ALIKE or plan.network.pretrained):
-        models["control"] = rivals["control"].params
-    if curves := diagnostics.inner_curves(plan, run.tasks, models):
-        results["inner_curves"] = curves
-    if fits := diagnostics.fits(plan, run.tasks, models):
-        results["fits"] = fits
+    model, its_controls = train(run)  # It makes any missing model file again.
+    if finished:
+        return finished
+    results = _test(run, model, its_controls)
 
     def draw() -> None:
-        from tsa_jax.report.curve_plots import overview
+        from tsa_jax.report.curve_plots import overview  # It loads Matplotlib.
 
-        write_atomically(directory.path / files.PICTURE, overview(results))
+        write_atomically(run.directory.path / workdir.PICTURE, overview(results))
 
-    if not rehearsal.active():
-        parallel.from_leader(draw)
-    directory.write(RESULTS, results)
+    parallel.from_leader(draw)
+    run.directory.write(RESULTS, results)
     return results
+
+
+def _test(run: Run, model: Fitted, its_controls: Mapping[str, Fitted]) -> Record:
+    """The run's results: its test scores, its times, and what its picture draws."""
+    plan, data, directory, config = run.plan, run.data, run.directory, run.plan.config
+    scored, folds = scoring.contenders(model, its_controls), data.folds()
+    records = [_test_fold(run, number, fold) for number, fold in enumerate(folds)]
+    records = records or [data.score(run.tasks, scored, config, "test")]
+    if seconds := [record["seconds"] for record in records if "seconds" in record]:
+        directory.note_seconds("cross_validation" if folds else "scoring", sum(seconds))
+    results = scoring.build_results(plan, data, run.tasks, "test", scored, records)
+
+    times = directory.read(workdir.SECONDS) or {}
+    results |= {key: times.get(key, {}) for key in ("seconds", "speed")}
+    found = (directory.read(workdir.CLUSTERING) or {}).get("clustering")
+    if found and not config.prune and found["clusters"] == len(model.params.centroids):
+        results["clustering"] = found
+    drawn, shown = {config.label: model}, {config.label: scored[MODEL]}
+    if its_controls:
+        drawn["control"], shown["control"] = its_controls[controls.FIRST], scored[controls.FIRST]
+    episodes = diagnostics.quick_episodes(config, data, run.tasks)
+    if curves := diagnostics.inner_curves(drawn, run.tasks, episodes=episodes):
+        results["inner_curves"] = curves
+    return results | data.examples(run.tasks, shown, config)
+
+
+def _test_fold(run: Run, number: int, data: TaskKind) -> Record:
+    """Trains and scores one fold, as a run in a directory of its own, with the same programs."""
+    plan, config, about = run.plan, run.plan.config, trained.describe(run.plan, data)
+    path = scoring.fold_folder(run.directory.path, number)
+    directory = workdir.Workdir(path, config.checkpoint_every)
+    with directory.claimed(about, lambda: resuming.refuse_differences(path, about, plan)):
+        if not (record := directory.read(_FOLD_SCORES)):
+            _log.info("Cross-validation: fold %d of %d.", number + 1, len(run.data.folds()))
+            fold = Run(plan, data, data.tasks(config), directory, about)
+            record = data.score(fold.tasks, scoring.contenders(*train(fold)), config, "test")
+            directory.write(_FOLD_SCORES, record)
+        if parallel.is_leader():
+            remove_tree(path / "checkpoints")
+        training = (directory.read(workdir.SECONDS) or {}).get("seconds", {})
+    return record | {"seconds": record.get("seconds", 0.0) + sum(training.values())}

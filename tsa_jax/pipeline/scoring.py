@@ -1,9 +1,10 @@
-"""Scoring a model, and its control on the same episodes, in the shape of `results.json`."""
+"""Scoring a model, its controls and any baselines on the same episodes, for `results.json`."""
 
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+import pathlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,20 +12,15 @@ import numpy as np
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Learner, PyTree, TaskSource
-from tsa_jax.data.images import unequal_queries
+from tsa_jax.io import workdir
 from tsa_jax.io.results import FORMAT_VERSION, Record
-from tsa_jax.kinds.kind import TaskKind
+from tsa_jax.kinds.kind import MODEL, Contender, Scores, TaskKind
 from tsa_jax.pipeline import controls, presets
-from tsa_jax.pipeline.plan import Plan
-from tsa_jax.pipeline.pretrained import adapter_usage
-from tsa_jax.pipeline.protocols import PROTOCOLS
+from tsa_jax.pipeline.plan import Fitted, Plan
 from tsa_jax.pipeline.trained import open_for_scoring
 from tsa_jax.pipeline.unused import unused_settings
-from tsa_jax.training.coverage import coverage
-from tsa_jax.training.evaluation import Evaluation, estimate, evaluate
+from tsa_jax.training.evaluation import estimate
 from tsa_jax.version import VERSION
-
-Contender = tuple[Learner, PyTree]
 
 
 def score(
@@ -32,7 +28,7 @@ def score(
     params: PyTree,
     tasks: TaskSource,
     *,
-    control: Contender | None = None,
+    control: tuple[Learner, PyTree] | None = None,
     name: str = "model",
     split: str = "test",
     episodes: int = 600,
@@ -47,138 +43,122 @@ def score(
         name: What the results call the model.
     """
     plan, data = presets.around(learner, tasks, episodes=episodes, seed=seed)
-    rivals = {} if control is None else {"control": ("", control)}
-    results = score_plan(plan, data, tasks, split, (learner, params), rivals)
+    scored = {MODEL: Contender(learner, params, name)}
+    if control is not None:
+        scored[controls.FIRST] = Contender(*control, "the control")
+    record = data.score(tasks, scored, plan.config, split)
+    results = build_results(plan, data, tasks, split, scored, [record])
     known = {key: results["config"][key] for key in ("ways", "shots", "queries", "seed")}
     del results["unused"]
     return results | {"method": name, "config": {"dataset": list(tasks.domains), **known}}
 
 
-def score_plan(
+def run_evaluation(
+    path: str | os.PathLike[str], changes: Mapping[str, Any] | None = None, split: str = "test"
+) -> Record:
+    """Scores a run directory or an exported model, with some of its scoring settings changed."""
+    model, data, tasks = open_for_scoring(path, changes or {}, split)
+    plan, config, folds = model.plan, model.plan.config, data.folds()
+    if folds and not model.in_run:
+        raise UserError(
+            "This model was trained on every task of this table, and only its run keeps the models "
+            "of the folds. Give that run as --workdir, or other tasks as --dataset."
+        )
+    scored = contenders(Fitted(plan, model.params), controls.stored(model))
+    records = [] if folds else [data.score(tasks, scored, config, split)]
+    for number, fold in enumerate(folds):
+        kept = model._replace(path=fold_folder(model.path, number))
+        theirs = contenders(kept.beside(workdir.MODEL), controls.stored(kept))
+        records.append(fold.score(fold.tasks(config), theirs, config, split))
+    return build_results(plan, data, tasks, split, scored, records)
+
+
+def contenders(model: Fitted, its_controls: Mapping[str, Fitted]) -> dict[str, Contender]:
+    """Everything that is scored: the model, its controls, and its network's baselines."""
+    found = {MODEL: Contender(model.learner, model.params, model.plan.config.label)}
+    for name, control in its_controls.items():
+        title = f"the {name.replace('_', ' ')}"
+        found[name] = Contender(control.learner, control.params, title, control.kind)
+    return found | model.plan.recipe.baselines()
+
+
+def fold_folder(run: pathlib.Path, number: int) -> pathlib.Path:
+    """Where a run keeps one fold of its cross-validation."""
+    return run / workdir.FOLDS / str(number + 1)
+
+
+def build_results(
     plan: Plan,
     data: TaskKind,
     tasks: TaskSource,
     split: str,
-    model: Contender,
-    rivals: Mapping[str, tuple[str, Contender]],
+    scored: Mapping[str, Contender],
+    records: Sequence[Record],
 ) -> Record:
-    """Evaluates `model` and its controls on the plan's episodes of each domain.
-
-    Args:
-        rivals: Each control's kind, if that is known, and the control, by name.
-    """
+    """The results, from what `TaskKind.score` returned for the data or for each of its folds."""
     config, problem = plan.config, plan.problem
-    tasks = unequal_queries.for_scoring(tasks, config.query_dirichlet, split, config.episodes)
-
-    def run(contender: Contender, name: str) -> Evaluation:
-        result = evaluate(
-            *contender,
-            tasks,
-            problem.metric_fn,
-            split=split,
-            episodes=config.episodes,
-            seed=config.seed,
-            task_chunk=config.task_chunk,
-            label=f"Scoring {name} on {split}",
-        )
-        if failed := int((~np.isfinite(result.per_episode)).sum()):
-            raise UserError(
-                f"Adaptation of {name} diverged on {failed} {split} episodes. The model is kept: "
-                "try `tsa-jax evaluate` with fewer --test_steps."
-            )
-        return result
-
-    ours, domains = run(model, config.label), tasks.domains
-    parts = {name: slice(i, None, len(domains)) for i, name in enumerate(domains)}
-    results = heading(plan, data, split) | {
-        "mean": ours.mean,
-        "ci95": ours.ci95,
-        "by_domain": {name: part._asdict() for name, part in ours.by_domain.items()},
-        "per_episode": ours.per_episode.tolist(),
-    }
-    where = {name: config[name] for name in ("episodes", "seed", "task_chunk")}
-    if (inside := coverage(*model, tasks, 0.9, split=split, **where)) is not None:
-        results["coverage90"], results["coverage90_ci95"] = estimate(inside, len(domains))
-    if ours.clusters is not None:
-        count = len(model[1].centroids)
-        results["episode_clusters"] = ours.clusters.tolist()
-        results["usage"] = {
-            name: (np.bincount(ours.clusters[part], minlength=count) / config.episodes).tolist()
-            for name, part in parts.items()
-        }
-    for name, (kind, contender) in rivals.items():
-        theirs = run(contender, f"the {name.replace('_', ' ')}").per_episode
-        place: Any = results if name == "control" else results.setdefault("baselines", {})
-        place[name] = _rival(ours.per_episode, theirs, parts) | ({"kind": kind} if kind else {})
-    if plan.network.pretrained:
-        found = adapter_usage.survey(plan, model[1], tasks, split, config.episodes)
-        control = rivals["control"][1][1] if rivals else None
-        results["baselines"] = {"frozen": _rival(ours.per_episode, found.frozen, parts)}
-        results["adapters"] = adapter_usage.describe(found, domains, model[1], control)
-    return results
-
-
-def contenders(trained: Mapping[str, controls.Control]) -> dict[str, tuple[str, Contender]]:
-    """A run's controls, as `score_plan` takes them."""
-    return {
-        name: (kind, (plan.learner_for(params), params))
-        for name, (kind, plan, params) in trained.items()
-    }
-
-
-def _rival(ours: np.ndarray, theirs: np.ndarray, parts: Mapping[str, slice]) -> Record:
-    """Another model's scores on the same episodes, and ours minus those."""
-
-    def compared(part: slice, strata: int = 1) -> Record:
-        difference = estimate(ours[part] - theirs[part], strata)
-        paired = {"difference": difference.mean, "difference_ci95": difference.ci95}
-        return estimate(theirs[part], strata)._asdict() | paired
-
-    return compared(slice(None), len(parts)) | {
-        "by_domain": {name: compared(part) for name, part in parts.items()},
-        "per_episode": theirs.tolist(),
-    }
-
-
-def heading(plan: Plan, data: TaskKind, split: str) -> Record:
-    """What results say besides their scores."""
-    config, problem = plan.config, plan.problem
-    return {
-        "format_version": FORMAT_VERSION,
+    facts = [*data.episode_facts(config, split), split, config.seed, config.episodes]
+    facts.append(config.augment if split == "train" else "")
+    facts += [config.query_dirichlet] if config.query_dirichlet else []
+    heading = {
         "method": config.label,
         "metric": problem.metric,
         "maximize": bool(problem.maximize),
-        "task": problem.title + unequal_queries.in_title(config.query_dirichlet),
+        "task": problem.title,
         "bn_mode": plan.bn_mode,
         "split": split,
         "episodes": config.episodes,
-        "episode_set": _episode_set(plan, data, split),
+        "config": config.to_json(),
+        "unused": list(unused_settings(plan, type(data))),
+    }
+    scores = data.pool(records, tasks, scored[MODEL], config)
+    kinds = {name: contender.kind for name, contender in scored.items() if contender.kind}
+    results = results_record(heading, facts, scores, kinds)
+    return results | plan.recipe.describe(scored, tasks, config, split)
+
+
+def results_record(
+    heading: Record, episode_facts: list[Any], scores: Scores, kinds: Mapping[str, str]
+) -> Record:
+    """Turns scores into means, intervals and paired differences, and adds where they were made.
+
+    Args:
+        heading: What was scored.
+        episode_facts: What decides the episodes. Results can be paired only if these are equal.
+        kinds: The kind of each control, by name.
+    """
+    ours, domains = scores.by_contender[MODEL], scores.domains
+    results = {
+        "format_version": FORMAT_VERSION,
+        **heading,
+        "episode_set": hashlib.sha256(json.dumps(episode_facts).encode()).hexdigest()[:16],
         "devices": jax.device_count(),
         "processes": jax.process_count(),
         "backend": jax.default_backend(),
         "versions": {"tsa_jax": VERSION, "jax": jax.__version__},
-        "config": config.to_dict(),
-        "unused": list(unused_settings(plan, type(data))),
+        **_summary(ours, None, domains),
     }
+    if scores.coverage is not None:
+        results["coverage90"], results["coverage90_ci95"] = estimate(scores.coverage, len(domains))
+    for name, theirs in scores.by_contender.items():
+        if name != MODEL:
+            place = results if name == controls.FIRST else results.setdefault("baselines", {})
+            place[name] = _summary(theirs, ours, domains)
+            place[name] |= {"kind": kinds[name]} if name in kinds else {}
+    return results | scores.details
 
 
-def run_evaluation(
-    path: str | os.PathLike[str], changes: Mapping[str, Any] | None = None, split: str = "test"
-) -> Record:
-    """Scores a run directory or an exported model, with some of its `scoring` settings changed."""
-    trained, data, tasks = open_for_scoring(path, changes or {}, split)
-    plan = trained.plan
-    unequal_queries.check(tasks, plan.config.query_dirichlet)
-    if own := PROTOCOLS.get(data.name):
-        return heading(plan, data, split) | own.evaluate(trained, data, split)
-    model = plan.learner_for(trained.params), trained.params
-    return score_plan(plan, data, tasks, split, model, contenders(controls.stored(trained)))
+def _summary(values: np.ndarray, ours: np.ndarray | None, domains: Sequence[str]) -> Record:
+    """The mean over all domains and in each; and, if `ours` are given, ours minus `values`."""
 
+    def of_part(part: slice, strata: int) -> Record:
+        record = estimate(values[part], strata)._asdict()
+        if ours is not None:
+            record["difference"], record["difference_ci95"] = estimate(
+                (ours - values)[part], strata
+            )
+        return record
 
-def _episode_set(plan: Plan, data: TaskKind, split: str) -> str:
-    """A name that two results share only if they were scored on the same episodes."""
-    config = plan.config
-    augment = config.augment if split == "train" else ""
-    facts = [*data.episode_facts(config, split), split, config.seed, config.episodes, augment]
-    facts += [config.query_dirichlet] * bool(config.query_dirichlet)
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    count = len(domains)
+    by_domain = {name: of_part(slice(i, None, count), 1) for i, name in enumerate(domains)}
+    return of_part(slice(None), count) | {"by_domain": by_domain, "per_episode": values.tolist()}

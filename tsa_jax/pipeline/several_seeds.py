@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from tsa_jax.core import interrupts, parallel
-from tsa_jax.core.config import fields
+from tsa_jax.core.config import SETTINGS
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.settings import Setting, as_text
 from tsa_jax.io import seed_folders
@@ -25,7 +25,7 @@ SEEDS = Setting(
     "seeds",
     (0,),
     "As 3,4,5: a run for each seed in WORKDIR/seed_N, and their mean.",
-    most=fields()["seed"].most,
+    most=SETTINGS["seed"].most,
 )
 _REUSED = ("init_from", "warm_from")
 _log = logging.getLogger(__name__)
@@ -36,13 +36,13 @@ def run_each(
     seeds: Any,
     request: Request,
     prepare: Callable[[Request, _Path, _Path], Run],
-    carry_out: Callable[[Run, Request], Record],
+    carry_out: Callable[[Run, Request, int], Record],
 ) -> Record:
     """Trains or resumes each seed, and writes their combined results.
 
     Args:
         prepare: `(request, workdir, run whose defaults to keep) -> run`. It writes nothing.
-        carry_out: Trains and tests that run.
+        carry_out: Trains and tests that run, and says first how long so many runs would take.
     """
     seeds, path = _checked(seeds), as_path(workdir)
     if "seed" in request.given:
@@ -67,11 +67,20 @@ def run_each(
                 stack.enter_context(interrupts.deferred())
             else:
                 run = run._replace(plan=last.plan.for_seed(run.plan))
-            found.append(carry_out(run, requests[seed]))
+            found.append(carry_out(run, requests[seed], 0 if found else len(seeds)))
             last = run
         results = _combined(found)
         parallel.from_leader(lambda: _publish(path, results))
     return results
+
+
+def prepare_first(
+    workdir: _Path, seeds: Any, request: Request, prepare: Callable[[Request, _Path, _Path], Run]
+) -> tuple[Run, int]:
+    """The run of the first seed, and the number of seeds. Nothing is written."""
+    seeds = _checked(seeds)
+    folder = as_path(workdir) / seed_folders.folder_name(seeds[0])
+    return prepare(_reusing(request, folder, seeds[0]), folder, folder), len(seeds)
 
 
 def _checked(value: Any) -> tuple[int, ...]:

@@ -1,31 +1,31 @@
-"""A trained model: writing it with what describes it, and building its learner again."""
+"""What is stored with a trained model, and building its learner again from that."""
 
+import dataclasses
 import math
 import os
 import pathlib
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-import jax
-import numpy as np
-
 from tsa_jax.core import parallel
-from tsa_jax.core.config import Config, fields
+from tsa_jax.core.config import settings_with
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice
-from tsa_jax.core.types import Clustered, Learner, PyTree, TaskSource
-from tsa_jax.io import model_file, named_arrays, seed_folders, workdir
+from tsa_jax.core.settings import Role, is_user_code
+from tsa_jax.core.types import PyTree, TaskSource
+from tsa_jax.io import migrations, seed_folders, workdir
 from tsa_jax.io.files import as_path
-from tsa_jax.io.model_file import StoredModel
+from tsa_jax.io.model_file import StoredModel, restore, trained_on
 from tsa_jax.kinds.kind import Problem, Record, TaskKind
 from tsa_jax.models.pretrained.hub import IN_FOLDER
-from tsa_jax.pipeline import limits, presets, probes, user_code
-from tsa_jax.pipeline.kinds import kind_named, kind_of
-from tsa_jax.pipeline.plan import Plan
+from tsa_jax.pipeline import limits, probes, user_code
+from tsa_jax.pipeline.kinds import stored_kind
+from tsa_jax.pipeline.plan import Fitted, Plan
 from tsa_jax.pipeline.request import TASK_SHAPE, Request, open_data, read_request
 from tsa_jax.pipeline.unused import refuse_unused, unused_settings
 
 _Path = str | os.PathLike[str]
+_CHANGED_BY_CONTROLS = ("filters", "hidden", "adapter_rank", "routing", "prune")
 
 
 class Trained(NamedTuple):
@@ -49,7 +49,7 @@ class Trained(NamedTuple):
         """The same parameters under other settings, unless they cannot serve those."""
         old = self.plan
         refuse_unused(changes, unused_settings(old, self.kind), lambda: [old.config])
-        config = old.config.replace(**changes)
+        config = old.config.updated(changes)
         new = old.changed(config, problem or self.kind.restore(config, self.notes))
         if new.problem.support != old.problem.support and new.shapes() != old.shapes():
             if new.problem.outputs == old.problem.outputs or not old.problem.classify:
@@ -61,11 +61,15 @@ class Trained(NamedTuple):
             )
         return self._replace(plan=new)
 
-    def beside(self, name: str) -> PyTree:
-        """The parameters that another phase of the same run left."""
-        stored = parallel.from_leader(lambda: workdir.open_model(self.path, name))
-        plan = self.plan.of_rank(Config.from_dict(stored.about["config"]).adapter_rank)
-        return restore(stored, plan.shapes(stored.kind == "clustered"), self.path / name)
+    def beside(self, file: str) -> Fitted:
+        """What another phase of the same run left. A control may have its own width or routes."""
+        stored = parallel.from_leader(lambda: workdir.open_model(self.path, file))
+        theirs = migrations.stored_config(stored.about["config"])
+        own = {name: getattr(theirs, name) for name in _CHANGED_BY_CONTROLS}
+        plan = self.plan.rebuilt(self.plan.config.updated(own))
+        return Fitted(
+            plan, restore(stored, plan.shapes(stored.kind == "clustered"), self.path / file)
+        )
 
 
 def describe(plan: Plan, data: TaskKind, saved: PyTree = None) -> Record:
@@ -75,7 +79,7 @@ def describe(plan: Plan, data: TaskKind, saved: PyTree = None) -> Record:
         saved: The parameters, if they were trained outside a run.
     """
     return {
-        "config": plan.config.to_dict(),
+        "config": plan.config.to_json(),
         "unused": list(unused_settings(plan, type(data))),
         "data": data.records(),
         "task": {"kind": data.name, "notes": data.notes()},
@@ -84,33 +88,6 @@ def describe(plan: Plan, data: TaskKind, saved: PyTree = None) -> Record:
         "task_probe": probes.sketch_tasks(data.first_tasks),
         "frozen": dict(plan.network.frozen_totals),
     }
-
-
-def trained_on(about: Record) -> list[Record]:
-    """The records of a model's own data, and of any run that it was started from."""
-    return [*about.get("data", []), *about.get("earlier_data", [])]
-
-
-def as_stored(params: PyTree, about: Record, warm: bool = False) -> StoredModel:
-    kind = "warm_start" if warm else "clustered" if isinstance(params, Clustered) else "single"
-    return StoredModel(kind, about, named_arrays.flatten(params))
-
-
-def restore(stored: StoredModel, like: PyTree, path: _Path) -> PyTree:
-    """The stored arrays in the structure of `like`, whose shapes are one initialization's."""
-    try:
-        params = named_arrays.unflatten(like, stored.arrays)
-        ours, theirs = (x.reference if isinstance(x, Clustered) else x for x in (like, params))
-        shapes = zip(jax.tree.leaves(ours), named_arrays.flatten(theirs).items(), strict=True)
-        odd = [name for wanted, (name, array) in shapes if wanted.shape != np.shape(array)]
-    except KeyError as error:
-        odd = list(error.args)
-    if odd:
-        raise UserError(
-            f"{path} holds a model of another shape: {odd[0]} differs. Give the network, the "
-            "method and the --ways, --head and --frozen_blocks that it was trained with."
-        )
-    return params
 
 
 def refuse_other_frozen(about: Record, plan: Plan) -> None:
@@ -170,22 +147,22 @@ def _open(path: _Path, request: Request) -> Trained:
         return stored, trained_on(kept), folder.is_dir()
 
     stored, records, in_run = parallel.from_leader(read)
-    config, task = Config.from_dict(stored.about["config"]), stored.about.get("task")
-    kind = kind_named(task["kind"]) if task else kind_of(config.dataset, config)
-    notes, code = task["notes"] if task else {}, request.code
+    config, code = migrations.stored_config(stored.about["config"]), request.code
+    kind, notes = stored_kind(stored.about, config)
     if "weights" in request.given and config.weights_sha256:  # Any copy of the weights will do.
-        config = config.replace(network=IN_FOLDER, weights=request.given["weights"])
+        config = dataclasses.replace(config, network=IN_FOLDER, weights=request.given["weights"])
     for flag in ("network", "method"):
-        given = request.given.get(flag, config[flag])
-        if flag in code and user_code.is_own(config[flag]):
-            config = config.replace(**{flag: given})
-        elif given != config[flag]:
-            raise UserError(f"This model has --{flag}={config[flag]}, which cannot be changed.")
+        trained_with = getattr(config, flag)
+        given = request.given.get(flag, trained_with)
+        if flag in code and is_user_code(trained_with):
+            config = config.updated({flag: given})
+        elif given != trained_with:
+            raise UserError(f"This model has --{flag}={trained_with}, which cannot be changed.")
     problem = kind.restore(config, notes)
     if problem is None:
         # The tasks keep the shape of training here, so that the probes fit them.
         kept = {name: value for name, value in request.given.items() if name not in TASK_SHAPE}
-        trained = {"config": dict(config), "notes": notes}
+        trained = {"config": config.as_dict(), "notes": notes}
         problem = open_data(request._replace(given=kept), trained).problem(config)
     plan = Plan(config, problem, code)
     params = restore(stored, plan.shapes(stored.kind == "clustered"), folder)
@@ -200,54 +177,24 @@ def open_for_scoring(
 ) -> tuple[Trained, TaskKind, TaskSource]:
     """A model under some changed settings, with data and tasks that it was not trained on."""
     request = read_request(changes)
-    if fixed := sorted(set(request.given) - {*fields("scoring"), *user_code.FLAGS, "tsa"}):
+    if fixed := sorted(
+        set(request.given) - {*settings_with(Role.SCORING), *user_code.FLAGS, "tsa"}
+    ):
         raise UserError(f"--{fixed[0]} cannot be changed after training.")
     trained = _open(path, request)
     config = trained.plan.config
-    data = open_data(request, {"config": dict(config), "notes": trained.notes})
+    data = open_data(request, {"config": config.as_dict(), "notes": trained.notes})
     if type(data) is not trained.kind or data.classify != trained.plan.problem.classify:
         raise UserError(
             f"This model was trained on {trained.plan.problem.title} tasks of the kind "
             f"{trained.kind.name!r}, and --dataset is of another kind."
         )
-    scoring = {name: value for name, value in request.given.items() if name in fields("scoring")}
-    moved = config.replace(**scoring | data.facts)
+    scoring = {
+        name: value for name, value in request.given.items() if name in settings_with(Role.SCORING)
+    }
+    moved = config.updated(scoring | data.facts)
     trained = trained.changed(scoring | data.facts, data.problem(moved))
     data.refuse_seen(trained.records, [split])
     tasks = data.tasks(trained.plan.config, [split])
     limits.check_scoring(trained.plan, tasks, split)
     return trained, data, tasks
-
-
-def save(path: _Path, learner: Learner, params: PyTree, tasks: TaskSource) -> None:
-    """Writes parameters that were trained outside `run`. `load(path, method=learner)` opens them.
-
-    Args:
-        learner: What runs `params`; for clustered ones, the result of `learners.tsa`.
-        tasks: What they were trained on.
-    """
-    plan, data = presets.around(learner, tasks)
-    restore(as_stored(params, {}), plan.shapes(), "params")
-    stored = as_stored(params, describe(plan, data, params))
-    model_file.write_model(path, _portable(stored))
-
-
-def export(run: _Path, output: _Path) -> None:
-    """Writes a run's model as one file, which names none of the training machine's folders."""
-    folder = seed_folders.one_run(run)
-    stored = workdir.open_model(folder)
-    if "data" not in stored.about and folder.is_dir():
-        stored.about["data"] = workdir.read_settings(folder)["data"]
-    model_file.write_model(output, _portable(stored))
-
-
-def _portable(stored: StoredModel) -> StoredModel:
-    config = stored.about["config"] | {"data_dir": "data", "init_from": "", "warm_from": ""}
-    config.pop("more_steps", None)  # `steps` counts them.
-    config["dataset"] = [user_code.without_folders(spec) for spec in config["dataset"]]
-    if config.get("weights"):
-        config["weights"] = ""
-    for flag in {"network", "method"} & set(config):
-        config[flag] = user_code.without_folders(config[flag])
-    about = {key: value for key, value in stored.about.items() if key != "task_probe"}
-    return stored._replace(about=about | {"config": config})

@@ -7,15 +7,22 @@ that its class declares. The remaining settings belong to phases that a run may 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tsa_jax.core.config import Config, fields, groups
+from tsa_jax.core.config import (
+    SETTINGS,
+    ClusterSettings,
+    Config,
+    InnerLoopSettings,
+    NetworkSettings,
+)
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import as_text
+from tsa_jax.core.settings import as_text, is_user_code, settings_of
+from tsa_jax.kinds.images.image_kind import Images
 from tsa_jax.kinds.kind import TaskKind
 from tsa_jax.learners.registry import METHODS
 from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.architectures import NETWORKS
 from tsa_jax.pipeline import user_code
-from tsa_jax.pipeline.kinds import KINDS
+from tsa_jax.pipeline.kinds import KINDS, RECIPES
 from tsa_jax.pipeline.plan import FORWARDED, Plan, arguments_of
 from tsa_jax.pipeline.presets import FOLLOWERS
 
@@ -41,11 +48,11 @@ def unused_settings(plan: Plan, kind: type[TaskKind]) -> Unused:
         found = {name: phrase for name, phrase in found.items() if name not in plan.arguments}
     if "test_steps" not in found:  # It takes the value of --inner_steps, unless it is given too.
         found.pop(FOLLOWERS["test_steps"], None)
-    return {name: found[name] for name in fields() if name in found}
+    return {name: found[name] for name in SETTINGS if name in found}
 
 
 def refuse_unused(
-    given: Mapping[str, Any], unused: Unused, usual: Callable[[], list[Mapping[str, Any]]]
+    given: Mapping[str, Any], unused: Unused, usual: Callable[[], list[Config]]
 ) -> None:
     """Refuses a given setting that would have no effect.
 
@@ -58,9 +65,9 @@ def refuse_unused(
     names = [name for name in unused if name in given]
     if len(names) > _LISTED_SHARE * len(unused):
         return
-    names = [name for name in names if given[name] or fields()[name].default]
+    names = [name for name in names if given[name] or SETTINGS[name].default]
     for config in usual() if names else ():
-        names = [name for name in names if given[name] != config[name]]
+        names = [name for name in names if given[name] != getattr(config, name)]
     if names:
         first, *others = names
         also = f" Nor does the run read --{', --'.join(others)}." if others else ""
@@ -71,24 +78,27 @@ def refuse_unused(
 
 
 def _of_data(plan: Plan, kind: type[TaskKind]) -> _Pairs:
-    own = {one.name for base in kind.__mro__ for one in getattr(base, "settings", ())}
     for other in KINDS:
-        phrase = f"tasks of the kind {other.name!r}, and these are {kind.name!r}"
-        yield from ((one.name, phrase) for one in other.settings if one.name not in own)
+        if other.settings and other.settings is not kind.settings:
+            phrase = f"tasks of the kind {other.name!r}, and these are {kind.name!r}"
+            yield from ((name, phrase) for name in settings_of(other.settings))
     source = plan.code["dataset"].target if "dataset" in plan.code else None
     is_passed = callable(source) and "ways" in user_code.named(source)
     if not (is_passed or (kind.draws_classes and plan.problem.classify)):
         yield "ways", "tasks that draw their classes from a larger set, as image tasks do"
-    if not user_code.is_own(plan.config.dataset[0]):
+    if not is_user_code(plan.config.dataset[0]):
         yield "dataset_options", "a --dataset of your own"
 
 
 def _of_network(plan: Plan, kind: type[TaskKind]) -> _Pairs:
     config, is_used = plan.config, plan.uses_network()
+    for other in RECIPES:
+        if other.settings and other is not plan.recipe:
+            yield from ((name, "a pretrained --network") for name in settings_of(other.settings))
     read = _named_by(NETWORKS[config.network]) if is_used and config.network in NETWORKS else set()
     # A method that names a size, as MMAML does, builds a network of the data's usual form with it.
-    read |= plan.arguments & _named_by(NETWORKS["conv4" if plan.images else kind.network])
-    for name in (setting.name for setting in groups()["Network"]):
+    read |= plan.arguments & _named_by(NETWORKS[Images.network if plan.images else kind.network])
+    for name in settings_of(NetworkSettings):
         readers = [key for key, network in NETWORKS.items() if name in _named_by(network)]
         if readers and name not in read:
             has = f"this run has {config.network}" if is_used else "this method builds its own"
@@ -105,7 +115,7 @@ def _named_by(network: Architecture) -> set[str]:
 
 
 def _of_method(plan: Plan) -> _Pairs:
-    names = {*FORWARDED, *(setting.name for setting in groups()["Adaptation"])} - plan.arguments
+    names = {*FORWARDED, *settings_of(InnerLoopSettings)} - plan.arguments
     if "method" in plan.code:
         phrase = "a method that takes it, and yours has no argument of that name"
         yield from ((name, phrase) for name in names)
@@ -130,11 +140,10 @@ def _of_phases(plan: Plan) -> _Pairs:
         return
     ours = "--tsa" if "method" in plan.code else f"--method=tsa_{config.base_method}"
     phrase = f"TSA, as with {ours if plan.method.clusterable else '--method=tsa_maml'}"
-    yield from ((name, phrase) for name in fields("clusters"))
+    yield from ((name, phrase) for name in settings_of(ClusterSettings))
 
 
 def _of_clusters(config: Config) -> _Pairs:
-    has_rounds = config.stop_each or config.recluster or config.share_steps == "gain"
     # Each setting, whether this run reads it, and when a run does.
     conditions = [
         ("signature_steps", config.signature == "weights", "--signature=weights"),
@@ -146,12 +155,6 @@ def _of_clusters(config: Config) -> _Pairs:
         ("routing_temperature", config.routing == "soft", "--routing=soft"),
         ("routing_top", config.routing == "soft", "--routing=soft"),
         ("gather", config.routing != "evidence", "a --routing other than evidence"),
-        ("warm_together", config.cluster_warm_steps > 0, "a run with --cluster_warm_steps"),
-        (
-            "cluster_rounds",
-            has_rounds and config.cluster_warm_steps > 0 and config.warm_together,
-            "supervised steps with --stop_each, --recluster or --share_steps=gain",
-        ),
         ("controls", config.control, "a run with --control"),
     ]
     yield from ((name, phrase) for name, is_read, phrase in conditions if not is_read)

@@ -17,11 +17,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import nearest
+from tsa_jax.core.settings import is_python_object, nearest, short_name, split_reference
 
 FLAGS = ("network", "method", "dataset")
-_REFERENCE = re.compile(r"(.+\.py|(?!tfds:)[^\W\d][\w.]*):([^\W\d][\w.]*)", re.DOTALL)
-_OBJECT = re.compile(r"<python:(.*)>", re.DOTALL)
 _PLAIN = (bool, int, float, str, type(None))
 _PACKAGE = str(pathlib.Path(__file__).parents[1]) + os.sep
 _loaded_files: set[str] = set()
@@ -35,26 +33,9 @@ class Code(NamedTuple):
     digest: str
 
 
-def is_own(spec: str) -> bool:
-    """Whether a setting stands for the user's code, and not for a name or a path."""
-    return bool(
-        _OBJECT.fullmatch(spec) or (_REFERENCE.fullmatch(spec) and not os.path.exists(spec))
-    )
-
-
-def short_name(spec: str) -> str:
-    """The NAME of a reference. A built-in name is its own."""
-    return spec.removesuffix(">").rpartition(":")[2] if is_own(spec) else spec
-
-
-def without_folders(spec: str) -> str:
-    """A path, or a reference to a file, as its last part."""
-    return os.path.basename(spec) if os.path.isabs(spec) else spec
-
-
 def asking_for(flag: str, spec: str) -> str:
     """How to give again what a stored run records as `spec`."""
-    if _OBJECT.fullmatch(spec):
+    if is_python_object(spec):
         return f"Pass {short_name(spec)} as {flag}= from Python, or give --{flag}=FILE.py:NAME."
     return f"If you trust it, give --{flag}={spec} (in Python, {flag}=)."
 
@@ -115,10 +96,9 @@ def raised_within(error: BaseException) -> bool:
 
 
 def _import(flag: str, spec: str) -> tuple[Any, str, types.ModuleType]:
-    match = _REFERENCE.fullmatch(spec)
-    if match is None:
+    if (parts := split_reference(spec)) is None:
         raise UserError(f"--{flag}={spec} was an object in Python. {asking_for(flag, spec)}")
-    where, name = match.groups()
+    where, name = parts
     try:
         if where.endswith(".py"):
             where = os.path.abspath(os.path.expanduser(where))

@@ -3,8 +3,6 @@
 from tsa_jax.io.results import Record
 
 _COLUMNS = {
-    "Products": ("product_flops_per_step", "FLOP"),
-    "Exchanged": ("exchanged_bytes_per_step", "B"),
     "Arguments": ("argument_bytes", "B"),
     "Resident": ("resident_bytes", "B"),
 }
@@ -35,9 +33,15 @@ def program_rows(found: Record) -> list[list[str]]:
     rows = [["Program", *columns, "Fits", "Collectives"]]
     for name, program in found["programs"].items():
         figures = [amount(program[key], unit) for key, unit in columns.values()]
-        collectives = ", ".join(f"{n} {kind}" for kind, n in sorted(program["collectives"].items()))
-        rows.append([name, *figures, _VERDICTS[program["fits"]], collectives or "none"])
+        collectives = _describe_collectives(program["collectives"])
+        rows.append([name, *figures, _VERDICTS[program["fits"]], collectives])
     return rows
+
+
+def _describe_collectives(counts: dict[str, int] | None) -> str:
+    if counts is None:  # Only a compiler counts them.
+        return "-"
+    return ", ".join(f"{count} {kind}" for kind, count in sorted(counts.items())) or "none"
 
 
 def amount(number: int | None, unit: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tsa_jax.core.settings import as_text
 from tsa_jax.io.results import used_settings
-from tsa_jax.learners.fallback import STANDINGS
+from tsa_jax.learners.fallback import USAGES
 from tsa_jax.report.across_seeds import each_seed, first_seed
 from tsa_jax.report.markup import Table
 from tsa_jax.report.runs import (
@@ -172,7 +172,7 @@ def answered_table(results: Results) -> Table:
     """The share of each domain's tasks that an adapter answered, or the frozen network."""
     header = ["% of tasks answered by", "an adapter", "frozen: no gain", "frozen: far from all"]
     rows = [
-        [domain, *(f"{100 * shares[standing]:.0f}" for standing in STANDINGS)]
+        [domain, *(f"{100 * shares[standing]:.0f}" for standing in USAGES)]
         for domain, shares in results["adapters"]["answered"].items()
     ]
     return Table(header, rows, numbers=3)

@@ -12,7 +12,7 @@ import numpy as np
 from tsa_jax import signatures
 from tsa_jax.clustering import consistency, groups
 from tsa_jax.clustering.k_means import kmeans
-from tsa_jax.core import interrupts, parallel, progress, rehearsal
+from tsa_jax.core import interrupts, parallel, progress
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Batch, Clustered, Learner, PyTree, Signature, Task, TaskSource
 from tsa_jax.io.checkpoints import Checkpoints
@@ -78,23 +78,15 @@ def cluster_tasks(
     title = label and f"{label}: signatures"
     points = _signatures(signature, params, tasks, count, seed, task_chunk, journal, title)
 
-    def sketch(rows: jax.Array) -> jax.Array:
-        small = jax.lax.map(lambda row: signatures.project(row, _SKETCH_SIZE), rows)
-        return jax.lax.all_gather(small, parallel.AXIS, tiled=True)
-
-    sketches = parallel.first(parallel.pmap(sketch)(points))[:count]
+    sketches = parallel.first(parallel.Program(_sketch)(points))[:count]
     if not np.isfinite(sketches).all():
         raise UserError("Adaptation diverged while computing signatures. Lower the inner rate.")
     components = groups.principal_components(sketches)
     found = parallel.from_leader(lambda: groups.find_groups(seed, components))
     k = found.number if clusters == "auto" else int(clusters)
 
-    def fit(rows: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
-        result = kmeans(jax.random.key(seed), rows, k, mask=real, axis_name=parallel.AXIS)
-        return result.centroids, jax.lax.all_gather(result.labels, parallel.AXIS, tiled=True)
-
     real = parallel.local_slots(count) < count
-    centroids, labels = parallel.first(parallel.pmap(fit)(points, real))
+    centroids, labels = parallel.first(_kmeans_program(k, seed)(points, real))
     labels = labels[:count]
     del points
     changes = jax.tree.map(lambda x: np.zeros((1, *np.shape(x))), params)
@@ -107,7 +99,7 @@ def cluster_tasks(
     )
     coordinates = np.pad(components, ((0, 0), (0, 1)))[:, :2]
     clustered = Clustered(starts, params, centroids)
-    if k > 1 and not rehearsal.active():
+    if k > 1:
         consistency.record(clustered, signature, _first_support(tasks))
     return Clustering(clustered, labels, coordinates, *found)
 
@@ -117,10 +109,76 @@ def control(clustering: Clustering) -> Clustering:
 
     Whatever phases follow clustering, running them on this gives TSA's equal-budget control.
     """
-    reference, centroids = clustering.params.reference, clustering.params.centroids
-    stack = jax.tree.map(lambda x: np.asarray(x)[None], reference)
-    one = Clustered(stack, reference, np.mean(centroids, 0, keepdims=True))
-    return clustering._replace(params=one, labels=np.zeros_like(clustering.labels))
+    labels = np.zeros_like(clustering.labels)
+    return clustering._replace(params=one_cluster(clustering.params), labels=labels)
+
+
+def one_cluster(params: Clustered) -> Clustered:
+    """A single cluster, at θ*."""
+    stack = jax.tree.map(lambda x: np.asarray(x)[None], params.reference)
+    return Clustered(stack, params.reference, np.mean(params.centroids, 0, keepdims=True))
+
+
+def clustering_calls(
+    learner: Learner,
+    params: PyTree,
+    tasks: TaskSource,
+    signature: Signature,
+    *,
+    clusters: int,
+    count: int,
+    seed: int,
+    task_chunk: int | None,
+) -> list[parallel.Call]:
+    """The programs that `cluster_tasks` would run."""
+    slots, width = parallel.local_slots(count), block_width(params, tasks, "train")
+    one = jax.eval_shape(signature, params, jax.random.key(0), _first_support(tasks))
+    points = parallel.placeholders(one, *slots.shape)
+    calls = [
+        *_signature_mapper(signature, task_chunk).calls(
+            params, tasks, "train", min(width, slots.shape[1])
+        ),
+        parallel.Call("sketch", parallel.Program(_sketch), (points,)),
+        parallel.Call("fit", _kmeans_program(clusters, seed), (points, slots < count)),
+    ]
+    if clusters == 1:
+        return calls
+    labels = np.zeros((len(slots), width), np.int32)
+    changes = _change_mapper(learner, clusters, task_chunk)
+    return calls + changes.calls(params, tasks, "train", width, (labels, labels == 0))
+
+
+def _signature_mapper(signature: Signature, task_chunk: int | None) -> TaskMapper:
+    def sign(params: PyTree, key: jax.Array, task: Task) -> jax.Array:
+        return signature(params, key, task.support)
+
+    return TaskMapper(sign, lambda x: x, task_chunk)
+
+
+def _sketch(rows: jax.Array) -> jax.Array:
+    """A short random projection of every device's signatures."""
+    small = jax.lax.map(lambda row: signatures.project(row, _SKETCH_SIZE), rows)
+    return jax.lax.all_gather(small, parallel.AXIS, tiled=True)
+
+
+def _kmeans_program(k: int, seed: int) -> parallel.Program:
+    def fit(rows: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
+        result = kmeans(jax.random.key(seed), rows, k, mask=real, axis_name=parallel.AXIS)
+        return result.centroids, jax.lax.all_gather(result.labels, parallel.AXIS, tiled=True)
+
+    return parallel.Program(fit)
+
+
+def _change_mapper(learner: Learner, k: int, task_chunk: int | None) -> TaskMapper:
+    """Sums, for each cluster, how adaptation changes the weights on a block of tasks."""
+
+    def change(params: PyTree, key: jax.Array, task: Task) -> PyTree:
+        return jax.tree.map(jnp.subtract, learner.adapt(params, key, task.support).params, params)
+
+    def add_up(changes: PyTree, clusters: jax.Array, real: jax.Array) -> PyTree:
+        return jax.lax.psum(sum_by_cluster(changes, clusters, real, k), parallel.AXIS)
+
+    return TaskMapper(change, add_up, task_chunk)
 
 
 def _first_support(tasks: TaskSource) -> Batch:
@@ -160,18 +218,12 @@ def _signatures(
         again = next(span for span in spans if stored[:, span].any())
         missing = [again, *(span for span in missing if span is not again)]
 
-    def sign(params: PyTree, key: jax.Array, task: Task) -> jax.Array:
-        return signature(params, key, task.support)
-
-    sweep = TaskMapper(sign, lambda x: x, task_chunk)
+    mapper = _signature_mapper(signature, task_chunk)
     blocks = [np.minimum(slots[:, span], count - 1) for span in missing]
-    if rehearsal.active():  # Gigabytes of zeros are not worth storing.
-        next(sweep(params, tasks, "train", seed, blocks[:1]))
-        return points
     step = width * jax.device_count()
     with progress.bar(label, count, "task", min(count, step * (len(spans) - len(missing)))) as bar:
         try:
-            for i, rows in enumerate(sweep(params, tasks, "train", seed, blocks)):
+            for i, rows in enumerate(mapper(params, tasks, "train", seed, blocks)):
                 span, rows = missing[i], np.asarray(rows)
                 if (old := stored[:, span]).any() and not _agree(points[:, span], rows, old):
                     raise journal.foreign()
@@ -202,12 +254,6 @@ def _mean_changes(
 ) -> PyTree:
     """Each cluster's mean of adapted weights minus `params`, accumulated in a stream."""
 
-    def change(params: PyTree, key: jax.Array, task: Task) -> PyTree:
-        return jax.tree.map(jnp.subtract, learner.adapt(params, key, task.support).params, params)
-
-    def add_up(changes: PyTree, clusters: jax.Array, real: jax.Array) -> PyTree:
-        return jax.lax.psum(sum_by_cluster(changes, clusters, real, k), parallel.AXIS)
-
     count, done = len(labels), 0
     sums = jax.tree.map(lambda x: np.zeros((k, *np.shape(x))), params)
     found = store.restore({"sums": sums, "labels": labels}) if store else None
@@ -220,8 +266,8 @@ def _mean_changes(
 
     size = block_width(params, tasks, "train") * jax.device_count()
     slots = [start + parallel.local_slots(size) for start in range(done, count, size)]
-    blocks = [np.minimum(x, count - 1) for x in (slots[:1] if rehearsal.active() else slots)]
-    passing = TaskMapper(change, add_up, task_chunk)(
+    blocks = [np.minimum(x, count - 1) for x in slots]
+    passing = _change_mapper(learner, k, task_chunk)(
         params, tasks, "train", seed, blocks, lambda i: (labels[blocks[i]], slots[i] < count)
     )
     saved = time.monotonic()

@@ -123,7 +123,7 @@ class Stepper:
         self._finished: float | None = None
 
     def until(self, end: int) -> Iterator[Taken]:
-        """Takes the steps before `end`. Nothing is in flight when it ends, or is interrupted."""
+        """Takes the steps before `end`, and blocks until every dispatched step has finished."""
         sent: collections.deque[_Sent] = collections.deque()
         reader, stop, mark = futures.ThreadPoolExecutor(1), False, time.monotonic()
         try:
@@ -196,6 +196,18 @@ class Stepper:
         return self._feed.parts(numbers[:, None] * self._meta_batch + self._offsets[:, None])
 
 
+def step_call(update: Update, params: PyTree, tasks: TaskSource, meta_batch: int) -> parallel.Call:
+    """The program that a `Stepper` would run."""
+    feed, slots = Feed(tasks, "train"), parallel.local_slots(meta_batch)
+    length = block_steps(tasks, feed.way, meta_batch)[1]
+    state = parallel.placeholders(jax.eval_shape(update.init, params), len(slots))
+    orders = _Orders(0, 0, 0, 1, 0, 0, np.ones(length, np.float32)).packed()
+    key = parallel.replicate(batches.stream(0, "train"))
+    data = feed.placeholders((len(slots), length, slots.shape[1]))
+    args = state, orders, key, slots < meta_batch, slots.astype(np.uint32), *data
+    return parallel.Call("", _compile(update, feed.arrange), args, feed.resident())
+
+
 def block_steps(tasks: TaskSource, way: str, meta_batch: int) -> tuple[int, int]:
     """How many steps go together however slow they are, and how many a block holds."""
     numbers = batches.task_size(tasks, "train")
@@ -209,7 +221,7 @@ def block_steps(tasks: TaskSource, way: str, meta_batch: int) -> tuple[int, int]
 
 
 @functools.lru_cache(maxsize=4)
-def _compile(update: Update, arrange: Arrange | None) -> Callable[..., PyTree]:
+def _compile(update: Update, arrange: Arrange | None) -> parallel.Program:
     def outer_steps(
         state: TrainState,
         words: jax.Array,
@@ -240,7 +252,7 @@ def _compile(update: Update, arrange: Arrange | None) -> Callable[..., PyTree]:
             state, metrics = step(state, at(0))
             return state, jax.tree.map(lambda x: x[None], metrics), shared
 
-        traced = jax.jit(step)
+        traced = jax.jit(step, inline=True)  # So that it is traced once.
 
         def body(i: jax.Array, carry: PyTree) -> PyTree:
             state, metrics = traced(carry[0], at(i))
@@ -250,4 +262,4 @@ def _compile(update: Update, arrange: Arrange | None) -> Callable[..., PyTree]:
         blank = jax.tree.map(lambda x: jnp.zeros(len(scales), x.dtype), shapes)
         return *jax.lax.fori_loop(orders.begin, orders.end, body, (state, blank)), shared
 
-    return parallel.pmap(outer_steps, donate=(0,))
+    return parallel.Program(outer_steps, donate=(0,))

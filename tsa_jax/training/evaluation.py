@@ -1,17 +1,25 @@
-"""The one evaluator. It calls `adapt` and `predict`, so a learner never sees query targets."""
+"""Scoring a learner on numbered episodes, with 95% intervals."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.clustering import consistency
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.losses import mean_over, outputs_on
-from tsa_jax.core.types import Clustered, Learner, LossFn, PyTree, Task, TaskSource
-from tsa_jax.training.task_mapper import map_over_tasks
+from tsa_jax.core.losses import mean_over
+from tsa_jax.core.padding import mean_of_rows
+from tsa_jax.core.parallel import Call
+from tsa_jax.core.types import Learner, LossFn, PyTree, Task, TaskSource
+from tsa_jax.training.inference import COVERAGE_LEVEL, Answer, answer
+from tsa_jax.training.task_mapper import TaskCollector, map_over_tasks
+
+Statistic = Callable[[Answer, Task], PyTree]
+"""`(answer, task) -> small arrays`. Equal statistics share a compiled program."""
 
 
 class Estimate(NamedTuple):
@@ -84,45 +92,100 @@ def evaluate(
     """
     if not 1 <= episodes <= 10**6:
         raise UserError(f"episodes must be 1 or more, up to a million, not {episodes}.")
-    consistency.check(learner.adapt, params)
     domains = tasks.domains
-    hashable = tuple(metric.items()) if isinstance(metric, Mapping) else metric
-    collect = _scorer(learner, hashable, task_chunk)
-    scores, clusters = collect(params, tasks, split, episodes * len(domains), seed, label)
-    if clusters is not None:
-        _check_clusters(clusters, len(params.centroids))
+    statistic = Score(tuple(metric.items()) if isinstance(metric, Mapping) else metric)
+    options: dict[str, Any] = {"seed": seed, "task_chunk": task_chunk, "label": label}
+    found, clusters = measure(
+        learner, params, tasks, statistic, split, episodes * len(domains), **options
+    )
 
     def summarize(values: np.ndarray) -> Evaluation:
         values = values.astype(np.float64).ravel()
         by_domain = {name: estimate(values[i :: len(domains)]) for i, name in enumerate(domains)}
         return Evaluation(*estimate(values, len(domains)), values, by_domain, clusters)
 
-    return jax.tree.map(summarize, scores)
+    return jax.tree.map(summarize, found["score"])
 
 
-def _check_clusters(clusters: np.ndarray, count: int) -> None:
-    if (missing := clusters[(clusters < 0) | (clusters >= count)]).size:
-        raise UserError(
-            f"The route chose cluster {missing[0]}, but the clusters go from 0 to {count - 1}."
-        )
+def measure(
+    learner: Learner,
+    params: PyTree,
+    tasks: TaskSource,
+    statistic: Statistic,
+    split: str,
+    count: int,
+    *,
+    seed: int = 0,
+    task_chunk: int | None = None,
+    label: str | None = None,
+) -> tuple[PyTree, np.ndarray | None]:
+    """Answers the queries of the first `count` tasks, and applies `statistic` to each answer.
+
+    Returns:
+        The statistic of each task, stacked, and the cluster of each task if there are clusters.
+    """
+    consistency.check(learner.adapt, params)
+    collect = _collector(learner, statistic, task_chunk)
+    values, clusters = collect(params, tasks, split, count, seed, label)
+    if clusters is not None:
+        last = len(params.centroids) - 1
+        if (missing := clusters[(clusters < 0) | (clusters > last)]).size:
+            raise UserError(
+                f"The route chose cluster {missing[0]}, but the clusters go from 0 to {last}."
+            )
+    return values, clusters
+
+
+def measuring_calls(
+    learner: Learner,
+    params: PyTree,
+    tasks: TaskSource,
+    statistic: Statistic,
+    split: str,
+    task_chunk: int | None,
+) -> list[Call]:
+    """The programs that `measure` would run."""
+    return _collector(learner, statistic, task_chunk).calls(params, tasks, split)
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """The statistic that applies a metric, or several named ones, to a task's queries.
+
+    Attributes:
+        coverage: Whether to add the share of the query targets that lie in their 90% interval.
+    """
+
+    metric: LossFn | tuple[tuple[str, LossFn], ...]
+    coverage: bool = False
+
+    def __call__(self, found: Answer, task: Task) -> dict[str, PyTree]:
+        query = task.query
+        if isinstance(self.metric, tuple):
+            score = {name: mean_over(fn, found.outputs, query) for name, fn in self.metric}
+        else:
+            score = mean_over(self.metric, found.outputs, query)
+        if any(np.size(value) != 1 for value in jax.tree.leaves(score)):
+            raise UserError(
+                "A metric must return a scalar or a dict of scalars, but this one's result has "
+                f"shape {jax.tree.map(np.shape, score)}. Take the mean over the examples."
+            )
+        if not self.coverage:
+            return {"score": score}
+        return {"score": score, "coverage": interval_coverage(found, task)}
+
+
+def interval_coverage(found: Answer, task: Task) -> jax.Array:
+    """The share of a task's query targets that lie inside their central 90% interval."""
+    assert found.distribution is not None
+    inside = jnp.abs(found.distribution.cdf(task.query.targets) - 0.5) <= COVERAGE_LEVEL / 2
+    return mean_of_rows(inside.mean(1), task.query.mask)
 
 
 @functools.lru_cache(maxsize=8)
-def _scorer(
-    learner: Learner, metric: LossFn | tuple[tuple[str, LossFn], ...], task_chunk: int | None
-) -> Callable[..., PyTree]:
+def _collector(learner: Learner, statistic: Statistic, task_chunk: int | None) -> TaskCollector:
     def score(params: PyTree, key: jax.Array, task: Task) -> PyTree:
-        adapted = learner.adapt(params, key, task.support)
-        outputs = outputs_on(learner, adapted, task.query)
-        if isinstance(metric, tuple):
-            values = {name: mean_over(fn, outputs, task.query) for name, fn in metric}
-        else:
-            values = mean_over(metric, outputs, task.query)
-        if any(np.size(value) != 1 for value in jax.tree.leaves(values)):
-            raise UserError(
-                "A metric must return a scalar or a dict of scalars, but this one's result has "
-                f"shape {jax.tree.map(np.shape, values)}. Take the mean over the examples."
-            )
-        return values, adapted[0] if isinstance(params, Clustered) else None
+        found = answer(learner, params, key, task.support, task.query.inputs, task.query.mask)
+        return statistic(found, task), found.cluster
 
     return map_over_tasks(score, task_chunk)

@@ -10,12 +10,12 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import jax
 import numpy as np
 
-from tsa_jax.core import parallel, rehearsal, target
+from tsa_jax.core import parallel, target
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree, TaskSource
 from tsa_jax.data.images.episode_indices import Arrange, gathering_of
@@ -24,7 +24,7 @@ from tsa_jax.training import batches, memory
 
 WAYS = ("resident", "streamed", "host")
 _SHARE = 8  # A resident split takes at most one part in this many of a device's memory.
-_KEPT = 3
+KEPT_SPLITS = 3  # The most that are resident at once.
 _held: dict[Hashable, PyTree] = {}  # The most recently used comes last.
 
 
@@ -33,7 +33,7 @@ class Feed:
 
     Attributes:
         way: One of `WAYS`. Every host chooses alike, from sizes and `TSA_JAX_FEED`.
-        stored, arrange: What `finish` needs besides the tasks' `parts`.
+        arrange: What `finish` needs, besides `stored` and the tasks' `parts`.
     """
 
     def __init__(self, tasks: TaskSource, split: str) -> None:
@@ -44,23 +44,21 @@ class Feed:
         # CPU devices share the host's cores and memory, and NumPy moves pixels faster than XLA.
         on_host = way == "host" or (not way and target.platform() == "cpu")
         self._gathering = None if on_host else gathering_of(tasks, split)
-        self.way, self.stored, self.arrange = "host", None, None
+        self.way, self.arrange, self._resident = "host", None, None
         if self._gathering:
-            shelf, _, self.arrange = self._gathering
-            self.way = way or ("resident" if _fits(shelf) else "streamed")
-            self.stored = _resident(shelf) if self.way == "resident" else None
+            store, _, self.arrange = self._gathering
+            self.way = way or ("resident" if _fits(store) else "streamed")
+            self._resident = store if self.way == "resident" else None
+
+    @functools.cached_property
+    def stored(self) -> PyTree:
+        """The split's examples on the devices, if they are resident."""
+        return _upload(self._resident) if self._resident else None
 
     def parts(self, indices: np.ndarray) -> PyTree:
         """Starts sending what is needed for the tasks with `indices [local devices, ...]`."""
         with jax.profiler.TraceAnnotation("feed tasks"):
-            if not self._gathering:
-                return parallel.upload(batches.build(self._tasks, self._split, indices))
-            picks = self._gathering.pick(indices.ravel())
-            if self.way == "streamed":
-                picks = picks._replace(rows=self._gathering.shelf.take(picks.rows))
-            return parallel.upload(
-                jax.tree.map(lambda x: x.reshape(indices.shape + x.shape[1:]), picks)
-            )
+            return parallel.upload(self._parts_on_host(indices))
 
     def __call__(self, indices: np.ndarray) -> PyTree:
         """The tasks with `indices [local devices, tasks]`, made by a small program of its own.
@@ -69,6 +67,33 @@ class Feed:
         """
         parts = self.parts(indices)
         return _program(self.arrange)(self.stored, parts) if self.arrange else parts
+
+    def placeholders(self, shape: tuple[int, ...]) -> tuple[PyTree, PyTree]:
+        """Stand-ins for `stored`, and for the `parts` of indices of this shape."""
+        parts = parallel.placeholders(self._parts_on_host(np.zeros((), int)), *shape)
+        if not self._resident:
+            return None, parts
+        example = self._resident.take(np.zeros((), int))
+        return parallel.placeholders(example, shape[0], self._resident.rows), parts
+
+    def resident(self) -> tuple[Hashable, int] | None:
+        """The name and the bytes of what stays on each device, if anything does."""
+        return (_name(self._resident), _bytes(self._resident)) if self._resident else None
+
+    def calls(self, shape: tuple[int, ...]) -> list[parallel.Call]:
+        """The program, if any, that calling the feed with indices of this shape would run."""
+        if not self.arrange:
+            return []
+        args = self.placeholders(shape)
+        return [parallel.Call("gather_tasks", _program(self.arrange), args, self.resident())]
+
+    def _parts_on_host(self, indices: np.ndarray) -> PyTree:
+        if not self._gathering:
+            return batches.build(self._tasks, self._split, indices)
+        picks = self._gathering.pick(indices.ravel())
+        if self.way == "streamed":
+            picks = picks._replace(rows=self._gathering.shelf.take(picks.rows))
+        return jax.tree.map(lambda x: x.reshape(indices.shape + x.shape[1:]), picks)
 
 
 def finish(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
@@ -82,21 +107,24 @@ def finish(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
     return jax.lax.optimization_barrier(jax.vmap(arrange)(examples, parts))
 
 
-def resident_splits() -> list[PyTree]:
-    """What the devices hold now."""
-    return list(_held.values())
+def _name(store: Shelf) -> Hashable:
+    return id(store.owner), store.name
 
 
-def _fits(shelf: Shelf) -> bool:
-    size = shelf.rows * memory.size_of(shelf.take(np.zeros(1, int)))
-    return size * _SHARE <= (memory.on_device() or memory.on_host() // jax.local_device_count())
+def _bytes(store: Shelf) -> int:
+    return store.rows * memory.size_of(store.take(np.zeros(1, int)))
 
 
-def _resident(shelf: Shelf) -> PyTree:
-    """Every row on every device, uploaded once for all the phases and sweeps that use it."""
-    key = id(shelf.owner), shelf.name, rehearsal.active()
+def _fits(store: Shelf) -> bool:
+    room = target.device_memory() or memory.on_host() // jax.local_device_count()
+    return _bytes(store) * _SHARE <= room
+
+
+def _upload(shelf: Shelf) -> PyTree:
+    """Puts every row on every device, once for all the phases and passes that use the split."""
+    key = _name(shelf)
     if (stored := _held.pop(key, None)) is None:
-        for old in list(_held)[: 1 - _KEPT]:
+        for old in list(_held)[: 1 - KEPT_SPLITS]:
             _held.pop(old, None)
         stored = parallel.upload(parallel.replicate(shelf.take(np.arange(shelf.rows))))
         weakref.finalize(shelf.owner, _held.pop, key, None)
@@ -105,8 +133,8 @@ def _resident(shelf: Shelf) -> PyTree:
 
 
 @functools.lru_cache(maxsize=16)
-def _program(arrange: Arrange) -> Callable[..., PyTree]:
+def _program(arrange: Arrange) -> parallel.Program:
     def gather_tasks(stored: PyTree, parts: PyTree) -> PyTree:
         return finish(arrange, stored, parts)
 
-    return parallel.pmap(gather_tasks)
+    return parallel.Program(gather_tasks)

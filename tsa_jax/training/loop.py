@@ -3,25 +3,24 @@
 import contextlib
 import dataclasses
 import math
+import os
 import sys
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.clustering import consistency
-from tsa_jax.core import interrupts, parallel, progress, rehearsal
+from tsa_jax.core import constants, interrupts, parallel, progress
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Clustered, Learner, PyTree, TaskSource
+from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.training import batches, fingerprint, optimizers, profiling
 from tsa_jax.training.dispatch import Stepper, Taken
 from tsa_jax.training.updates import Update
-
-if TYPE_CHECKING:
-    from tsa_jax.io.checkpoints import Checkpoints
 
 _LOG_LINES = 200
 MOST_STEPS = 10**7
@@ -52,7 +51,7 @@ def initialize(learner: Learner, tasks: TaskSource, *, seed: int = 0) -> PyTree:
     """Fresh parameters, shaped by the first training task."""
     support = batches.build(tasks, "train", np.zeros((), int)).support
     key = jax.random.wrap_key_data(jnp.asarray(batches.stream(seed, "init")), impl="threefry2x32")
-    return jax.device_get(jax.jit(learner.init)(key, support))
+    return jax.device_get(constants.jit(learner.init)(key, support))
 
 
 def train(
@@ -69,9 +68,10 @@ def train(
     maximize: bool | None = None,
     validations: int = 10,
     validate_start: bool = True,
-    checkpoints: "Checkpoints | None" = None,
+    checkpoints: Checkpoints | None = None,
     log: Callable[[int, dict[str, float]], None] | None = None,
     label: str | None = None,
+    profile: str | os.PathLike[str] | None = None,
 ) -> PyTree:
     """Runs `update` on every device, over consecutive tasks of the training split.
 
@@ -94,6 +94,7 @@ def train(
         checkpoints: Where to save, and to resume from.
         log: Is given a step number and mean metrics, or a score under `"val"`.
         label: The title of a progress bar.
+        profile: A directory for a profiler trace of a few steps. All hosts must give one, or none.
 
     Returns:
         The parameters that scored best, or the last ones if there is no `validate`.
@@ -127,12 +128,7 @@ def train(
         seed=seed,
         schedule=schedule,
     )
-    if rehearsal.active():
-        list(stepper.until(min(at.step + 1, steps)))
-        if validate:
-            validate(params)
-        return params
-    window = profiling.window(at.step, steps)
+    window = profiling.window(at.step, steps) if profile else ()
     earliest = 0 if validate_start else 1
     undecided = False  # Whether the run is stopping to ask for `maximize`.
     report = log or (lambda step, values: None)
@@ -242,8 +238,8 @@ def train(
                     break
                 ends = [steps, *window, *(at.step + p - at.step % p for p in pauses)]
                 with contextlib.ExitStack() as stack:
-                    if checkpoints and at.step in window[:1]:
-                        stack.enter_context(profiling.traced(checkpoints.directory))
+                    if profile and at.step in window[:1]:
+                        stack.enter_context(profiling.traced(profile))
                     for taken in stepper.until(min(end for end in ends if end > at.step)):
                         record(taken)
         except interrupts.Interrupted:

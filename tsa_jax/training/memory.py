@@ -9,7 +9,6 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from tsa_jax.core import rehearsal
 from tsa_jax.core.types import PyTree
 
 # Others may be fused away, so that their results never exist. Ours are those of `models.cpu`.
@@ -49,10 +48,3 @@ def on_host() -> int:
             if (most := process.rlimit(limit)[0]) != psutil.RLIM_INFINITY:
                 bounds.append(max(0, most - taken))
     return min(bounds)
-
-
-def on_device() -> int | None:
-    """An accelerator's memory; None where devices share the host's."""
-    if rehearsal.active():
-        return rehearsal.device_memory()
-    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")

@@ -1,6 +1,5 @@
 """The outer optimizers and their rate schedules."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +7,8 @@ import jax
 import numpy as np
 import optax
 
+from tsa_jax.core.config import OuterLoopSettings
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Settings
 from tsa_jax.core.types import PyTree
 
 _HALVING_STEPS = 2000
@@ -19,7 +18,7 @@ _LEAST_PEAK = 0.2  # A schedule that stays below this holds learning rates, and 
 _SCHEDULE_STATES = ("ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState")
 
 
-def optimizer(config: Settings, rate: float) -> optax.GradientTransformation:
+def optimizer(config: OuterLoopSettings, rate: float) -> optax.GradientTransformation:
     """The outer optimizer, at a constant rate; the trainer applies the schedule."""
     return optax.chain(
         optax.clip(config.outer_clip) if config.outer_clip else optax.identity(),
@@ -44,25 +43,12 @@ def schedule(name: str, steps: int) -> Callable[[np.ndarray], np.ndarray]:
     return shapes[name]
 
 
-@dataclasses.dataclass(frozen=True)
-class Continued:
-    """The part of a schedule from step `first` on, for a run that is trained in several calls."""
-
-    whole: Callable[[np.ndarray], np.ndarray]
-    first: int
-
-    def __call__(self, step: np.ndarray) -> np.ndarray:
-        return self.whole(self.first + step)
-
-
 def check_factors(schedule: Callable[[Any], Any], steps: int, longest: int) -> None:
     """Refuses a schedule of learning rates, where `train` expects factors on the optimizer's rate.
 
     Args:
         longest: How far past `steps` to follow a warm-up that has not ended by then.
     """
-    if isinstance(schedule, Continued):
-        return
     values = np.ravel(schedule(np.arange(steps)))
     peak = values.max()
     if peak < _LEAST_PEAK and values[-1] == peak > values[0]:

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.clustering.routes import SoftRoute
-from tsa_jax.core import rehearsal
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.losses import MASKED_LOGIT, mean_over, outputs_on
+from tsa_jax.core.losses import MASKED_LOGIT, mean_over
+from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Clustered, Learner, LossFn, PyTree, Route, Task, TaskSource
 from tsa_jax.learners.tsa import tsa
-from tsa_jax.training.task_mapper import map_over_tasks
+from tsa_jax.training.inference import answer_adapted
+from tsa_jax.training.task_mapper import TaskCollector, map_over_tasks
 
 _NEGLIGIBLE = 1e-3  # Of the score: a harm this small is none, however surely it is measured.
 
@@ -40,31 +41,46 @@ def prune_clusters(
     """
     if not isinstance(route, SoftRoute):
         raise UserError("Only a soft route's clusters can be pruned.")
-    learner, count = tsa(base, route), len(params.centroids)
-
-    def trial(inputs: tuple[Clustered, jax.Array], key: jax.Array, task: Task) -> PyTree:
-        cluster, mixed = learner.adapt(inputs[0], key, task.support)
-
-        def score(kept: jax.Array) -> jax.Array:
-            log_weights = jax.nn.log_softmax(jnp.where(kept, mixed.log_weights, 2 * MASKED_LOGIT))
-            state = cluster, mixed._replace(log_weights=log_weights)
-            return mean_over(metric, outputs_on(learner, state, task.query), task.query)
-
-        return jnp.exp(mixed.log_weights), jax.vmap(score)(inputs[1])
-
-    collect, total = map_over_tasks(trial, task_chunk), episodes * len(tasks.domains)
+    count, total = len(params.centroids), episodes * len(tasks.domains)
+    try_subsets = _subset_scorer(tsa(base, route), metric, task_chunk)
 
     def try_nested(order: np.ndarray) -> PyTree:
         subsets = np.argsort(order) <= np.arange(count)[:, None]
-        return collect((params, subsets), tasks, "val", total, seed, None)
+        return try_subsets((params, subsets), tasks, "val", total, seed, None)
 
     order = np.argsort(-try_nested(np.arange(count))[0].sum(0), kind="stable")
     scores = try_nested(order)[1].astype(np.float64)
-    kept = order if rehearsal.active() else order[: _fewest(-scores if maximize else scores)]
+    kept = order[: _fewest(-scores if maximize else scores)]
     stack, centroids = jax.tree.map(
         lambda x: np.asarray(x)[kept], (params.initializations, params.centroids)
     )
     return Clustered(stack, params.reference, centroids)
+
+
+def pruning_calls(
+    learner: Learner, params: Clustered, tasks: TaskSource, metric: LossFn, task_chunk: int | None
+) -> list[Call]:
+    """The programs that `prune_clusters` would run, where `learner` is the TSA learner."""
+    subsets = np.tri(len(params.centroids), dtype=bool)
+    return _subset_scorer(learner, metric, task_chunk).calls((params, subsets), tasks, "val")
+
+
+def _subset_scorer(learner: Learner, metric: LossFn, task_chunk: int | None) -> TaskCollector:
+    """For each task: the clusters' weights, and its score with each given subset of clusters."""
+
+    def trial(inputs: tuple[Clustered, jax.Array], key: jax.Array, task: Task) -> PyTree:
+        params, subsets = inputs
+        cluster, mixed = learner.adapt(params, key, task.support)
+
+        def score(kept: jax.Array) -> jax.Array:
+            log_weights = jax.nn.log_softmax(jnp.where(kept, mixed.log_weights, 2 * MASKED_LOGIT))
+            adapted = cluster, mixed._replace(log_weights=log_weights)
+            found = answer_adapted(learner, params, adapted, task.query.inputs, task.query.mask)
+            return mean_over(metric, found.outputs, task.query)
+
+        return jnp.exp(mixed.log_weights), jax.vmap(score)(subsets)
+
+    return map_over_tasks(trial, task_chunk)
 
 
 def _fewest(errors: np.ndarray) -> int:

@@ -5,6 +5,7 @@ import logging
 import os
 import pathlib
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -44,31 +45,42 @@ def start(**given: Any) -> None:
     s = {
         one.name: one.check(given[one.name]) for one in SETTINGS if given.get(one.name) is not None
     }
-    prepare(s.get("cpu_devices"))
+    joins = _joins_other_hosts(s)
+    with _configured(s.get("cpu_devices"), spread=True):
+        if joins and not jax.distributed.is_initialized():
+            _connect(s)
+    if joins:
+        _suit_hosts()
+        parallel.warm_up_collectives()
+    else:
+        parallel.check_connected()
+
+
+def _joins_other_hosts(s: dict[str, Any]) -> bool:
+    """Checks the settings for several hosts, and returns whether there are any."""
     manual = [s.get(name) for name in ("coordinator", "num_processes", "process_id")]
     if all(value is None for value in manual):
-        if not (s.get("detect_cluster") or jax.distributed.is_initialized()):
-            parallel.check_connected()
-            return
-    elif None in manual or s.get("detect_cluster"):
+        return bool(s.get("detect_cluster") or jax.distributed.is_initialized())
+    if None in manual or s.get("detect_cluster"):
         raise UserError(
             "Give --coordinator, --num_processes and --process_id, or --detect_cluster alone."
         )
-    elif s["process_id"] >= s["num_processes"]:
+    if s["process_id"] >= s["num_processes"]:
         raise UserError(f"--process_id must be below --num_processes={s['num_processes']}.")
-    elif not s["coordinator"].rpartition(":")[2].isdigit():
+    if not s["coordinator"].rpartition(":")[2].isdigit():
         raise UserError(f"--coordinator must be HOST:PORT. Got {s['coordinator']!r}.")
+    return True
+
+
+def _connect(s: dict[str, Any]) -> None:
+    where = s.get("coordinator"), s.get("num_processes"), s.get("process_id")
     try:
-        if not jax.distributed.is_initialized():
-            parallel.connect(manual[0], manual[1], manual[2], s.get("peer_timeout", 60))
+        parallel.connect(*where, s.get("peer_timeout", 60))
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"Could not join the other hosts: {str(error).splitlines()[0]} "
             "Check --coordinator, --num_processes and --process_id."
         ) from error
-    jax.devices()  # Hosts exchange their devices now, as that times out while one decodes data.
-    _suit_hosts()
-    parallel.greet()
 
 
 def _suit_hosts() -> None:
@@ -91,9 +103,21 @@ def _suit_hosts() -> None:
 
 
 def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
-    """Turns the compilation cache on and spreads CPU work over the cores, unless the user has.
+    """Starts JAX on this host alone.
 
-    A program that has already used JAX keeps its own set-up.
+    Args:
+        spread: Whether to make a CPU device for each core, unless the user has chosen a number.
+    """
+    with _configured(cpu_devices, spread):
+        pass
+
+
+@contextlib.contextmanager
+def _configured(cpu_devices: int | None, spread: bool) -> Iterator[None]:
+    """Chooses the CPU devices and the compilation cache, and starts JAX when the block ends.
+
+    A program that has already used JAX keeps its own set-up. XLA reads `XLA_FLAGS` once, as it
+    starts, so the variable is put back afterwards.
     """
     if xla_bridge.backends_are_initialized():
         # With JAX_PLATFORMS=cuda or tpu there is no CPU backend, so only the default one is asked.
@@ -103,24 +127,40 @@ def prepare(cpu_devices: int | None = None, *, spread: bool = True) -> None:
                 f"cpu_devices={cpu_devices} comes too late: JAX has started with {count}. Leave it "
                 "out, or set jax_num_cpu_devices before any other use of JAX."
             )
+        yield
         return
-    xla_flags = os.environ.get("XLA_FLAGS", "")
-    ours = {"xla_cpu_collective": _PATIENCE, "xla_cpu_prefer_vector_width": _WIDE_VECTORS}
-    added = [flags for topic, flags in ours.items() if topic not in xla_flags]
-    os.environ["XLA_FLAGS"] = " ".join([xla_flags, *added]).strip()
-    chosen = "device_count" in xla_flags or jax.config.values["jax_num_cpu_devices"] > 0
-    if cpu_devices or (spread and not chosen):
+    before = os.environ.get("XLA_FLAGS")
+    theirs = before or ""
+    is_chosen = "device_count" in theirs or jax.config.values["jax_num_cpu_devices"] > 0
+    if cpu_devices or (spread and not is_chosen):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         even = max(count for count in (1, 2, 4) if count <= (cores or 1))
         jax.config.update("jax_num_cpu_devices", cpu_devices or even)
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError):  # With nowhere to write, commands only start slower.
-            folder = cache_root() / _COMPILED
-            folder.mkdir(parents=True, exist_ok=True)
-            _drop_half_entries(folder)
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _use_compilation_cache()
+    ours = {"xla_cpu_collective": _PATIENCE, "xla_cpu_prefer_vector_width": _WIDE_VECTORS}
+    added = [flags for topic, flags in ours.items() if topic not in theirs]
+    os.environ["XLA_FLAGS"] = " ".join([theirs, *added]).strip()
+    try:
+        yield
+        # Hosts exchange their devices here. Later, that could time out while one decodes data.
+        jax.devices()
+    finally:
+        if before is None:
+            del os.environ["XLA_FLAGS"]
+        else:
+            os.environ["XLA_FLAGS"] = before
+
+
+def _use_compilation_cache() -> None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    with contextlib.suppress(OSError):  # With nowhere to write, commands only start slower.
+        folder = cache_root() / _COMPILED
+        folder.mkdir(parents=True, exist_ok=True)
+        _drop_half_entries(folder)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _drop_half_entries(folder: pathlib.Path) -> None:

@@ -1,34 +1,52 @@
-"""The supervised phases: a plain classifier of all training classes, or of one cluster's."""
+"""Supervised training of a network as a plain classifier, before it is meta-trained.
 
+`warm_start` trains one network on all training classes. `warm_clusters` trains each cluster's
+network on the classes of that cluster's tasks. Both use the ordinary trainer: to it, a group of
+labelled images is a task that needs no adaptation.
+"""
+
+import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from tsa_jax.core import constants
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mask_logits
-from tsa_jax.core.settings import Settings
+from tsa_jax.core.parallel import Call, placeholders
 from tsa_jax.core.types import Batch, Learner, Metrics, PyTree
+from tsa_jax.data.images.cluster_images import ClusterImages
 from tsa_jax.data.images.dataset import ImageDataset
 from tsa_jax.data.images.episodes import ImageTasks
-from tsa_jax.data.images.labelled_batches import LabelledImages, PooledImages
+from tsa_jax.data.images.labelled_batches import LabelledImages
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.models import grafting
 from tsa_jax.models.model import as_model
-from tsa_jax.training import batches, loop, optimizers
+from tsa_jax.training import batches, dispatch, loop, optimizers
 from tsa_jax.training.muon import muon
-from tsa_jax.training.task_mapper import map_over_tasks
-from tsa_jax.training.updates import meta_update
+from tsa_jax.training.task_mapper import TaskCollector, map_over_tasks
+from tsa_jax.training.updates import Update, meta_update
 
-# Batch norm works within groups of this many images, whatever the number of devices.
-GROUP = 32
-_STATISTICS_GROUPS = 128
-_SMOOTHING, _WEIGHT_DECAY = 0.1, 0.05
+GROUP = 32  # Batch norm works within groups of this many images, whatever the number of devices.
+_STATISTICS_GROUPS = 128  # The groups that the stored batch-norm statistics are averaged over.
+_LABEL_SMOOTHING, _WEIGHT_DECAY = 0.1, 0.05
+
 Network = Callable[[int | None], Any]
-Log = Callable[[int, dict[str, float]], None]
+"""`outputs -> module`, where `None` asks for the network without its last layer."""
+
+
+class Options(NamedTuple):
+    """The keywords that `warm_start` and `warm_clusters` share, and that shape their programs."""
+
+    batch: int
+    learning_rate: float
+    muon_rate: float
+    seed: int
+    task_chunk: int | None
 
 
 def warm_start(
@@ -42,8 +60,9 @@ def warm_start(
     seed: int = 0,
     task_chunk: int | None = None,
     checkpoints: Checkpoints | None = None,
-    log: Log | None = None,
+    log: Callable[[int, dict[str, float]], None] | None = None,
     label: str | None = None,
+    profile: str | os.PathLike[str] | None = None,
 ) -> PyTree:
     """Trains `network(classes)` on the training classes, for one cycle of AdamW.
 
@@ -52,16 +71,19 @@ def warm_start(
         batch: Images in a step; a multiple of 32.
         muon_rate: If above 0, Muon takes the convolution kernels over from AdamW, and at the
             peak moves each by this share of its size. That suits kernels before a batch norm.
-        checkpoints, log, label: As in `train`.
+        checkpoints, log, label, profile: As in `train`.
 
     Returns:
         What `graft` takes: the `weights` of `network(None)`, their batch-norm `stats`, and the
         features' `centre`.
     """
+    options = Options(batch, learning_rate, muon_rate, seed, task_chunk)
     images = LabelledImages(datasets, batch=GROUP, seed=seed)
-    options = {"checkpoints": checkpoints, "log": log, "label": label}
-    rule = optimizer(learning_rate, muon_rate)
-    return _supervise(network, images, None, steps, batch, rule, seed, task_chunk, options)
+    learner, example = _classifier(network, images.num_classes), _first_group(images)
+    params = _initialize(learner, example, seed)
+    params = _train(learner, params, images, steps, options, checkpoints, log, label, profile)
+    weights = grafting.weights_within(params, shapes(network, example)["weights"])
+    return _with_statistics(_statistics(network, task_chunk), weights, images, seed)
 
 
 def warm_clusters(
@@ -74,49 +96,77 @@ def warm_clusters(
     batch: int = 128,
     learning_rate: float = 6e-3,
     muon_rate: float = 0.0,
+    share_weights: bool = False,
     seed: int = 0,
     task_chunk: int | None = None,
-    checkpoints: Callable[[int], Checkpoints] | None = None,
-    log: Log | None = None,
+    checkpoints: Checkpoints | None = None,
+    log: Callable[[int, dict[str, float]], None] | None = None,
     label: str | None = None,
+    profile: str | os.PathLike[str] | None = None,
 ) -> PyTree:
     """Trains each cluster's start as `warm_start` does, on the classes of its own tasks.
 
-    The clusters take their turns. With every label 0 this is the single control's phase: it takes
-    the same steps in all, and draws from the same classes in the same proportions.
+    The clusters train together. Each group of 32 images is from one cluster, is normalized on its
+    own, and is told apart from that cluster's classes only. Larger clusters get more groups. With
+    every label 0 this is the `single` control's phase, which draws the same classes as often.
 
     Args:
         starts: A stack of a learner's parameters, such as `Clustered.initializations`.
         labels: The cluster of each of the first training tasks, as `cluster_tasks` gives them.
-        steps: For all clusters together, which share them by size.
-        checkpoints: Gives those of a cluster, by its number.
+        steps: For all clusters together.
+        share_weights: Train one set of weights, which starts from the first cluster's, on the very
+            same batches. Only the batch-norm statistics then differ, as in the `shared` control.
+
+    Returns:
+        A stack like `starts`. A cluster with no tasks keeps its start.
     """
-    count, labels = len(jax.tree.leaves(starts)[0]), np.asarray(labels)
-    classes = tasks.classes("train", np.arange(len(labels)))
-    shares = share_steps(steps, np.bincount(labels, minlength=count))
-    trained, rule = [], optimizer(learning_rate, muon_rate)
-    for cluster, share in enumerate(shares):
-        params = jax.tree.map(lambda stack, i=cluster: stack[i], starts)
-        if share:
-            images = PooledImages(
-                tasks.datasets, classes[labels == cluster], batch=GROUP, seed=seed
-            )
-            options = {
-                "checkpoints": checkpoints and checkpoints(cluster),
-                "log": log and after(sum(shares[:cluster]), log),
-                "label": label and label + f", cluster {cluster + 1} of {count}" * (count > 1),
-            }
-            warm = _supervise(
-                network, images, params, share, batch, rule, seed, task_chunk, options
-            )
-            params = grafting.graft(params, warm)
-        trained.append(params)
-    return jax.tree.map(lambda *rows: np.stack(rows), *trained)
+    options = Options(batch, learning_rate, muon_rate, seed, task_chunk)
+    count = len(jax.tree.leaves(starts)[0])
+    rows = [jax.tree.map(lambda stack, i=i: stack[i], starts) for i in range(count)]
+    images = _cluster_images(tasks, np.asarray(labels), count, seed)
+    example = _first_group(images).batch
+    like = shapes(network, example)["weights"]
+    classifier = _classifier(network, images.num_classes)
+
+    weights = [grafting.weights_within(row, like) for row in rows]
+    params = grafting.insert(_initialize(classifier, example, seed), weights[0])
+    params = params if share_weights else {"shared": params, "own": weights}
+    learner = _by_cluster(classifier, share_weights)
+    params = _train(learner, params, images, steps, options, checkpoints, log, label, profile)
+
+    statistics = _statistics(network, task_chunk)
+    for cluster, pool in images.pools.items():
+        own = grafting.weights_within(params, like) if share_weights else params["own"][cluster]
+        rows[cluster] = grafting.graft(rows[cluster], _with_statistics(statistics, own, pool, seed))
+    return jax.tree.map(lambda *each: np.stack(each), *rows)
 
 
-def share_steps(steps: int, sizes: np.ndarray) -> list[int]:
-    """Whole numbers in proportion to `sizes`, which add up to `steps`."""
-    return np.diff(steps * np.cumsum(sizes) // np.sum(sizes), prepend=0).tolist()
+def warm_start_calls(
+    network: Network, datasets: Sequence[ImageDataset], options: Options
+) -> list[Call]:
+    """The programs that `warm_start` would run."""
+    images = LabelledImages(datasets, batch=GROUP, seed=options.seed)
+    learner, example = _classifier(network, images.num_classes), _first_group(images)
+    params = jax.eval_shape(learner.init, jax.random.key(0), example)
+    weights = placeholders(shapes(network, example)["weights"])
+    step = dispatch.step_call(_update(learner, options), params, images, options.batch // GROUP)
+    return [step, *_statistics(network, options.task_chunk).calls(weights, images, "train")]
+
+
+def warm_clusters_calls(
+    network: Network, tasks: ImageTasks, labels: np.ndarray, share_weights: bool, options: Options
+) -> list[Call]:
+    """The programs that `warm_clusters` would run."""
+    count = int(labels.max()) + 1
+    images = _cluster_images(tasks, labels, count, options.seed)
+    classifier, example = _classifier(network, images.num_classes), _first_group(images).batch
+    params = jax.eval_shape(classifier.init, jax.random.key(0), example)
+    weights = placeholders(shapes(network, example)["weights"])
+    params = params if share_weights else {"shared": params, "own": [weights] * count}
+    update = _update(_by_cluster(classifier, share_weights), options)
+    step = dispatch.step_call(update, params, images, options.batch // GROUP)
+    statistics = _statistics(network, options.task_chunk)
+    return [step, *statistics.calls(weights, images.pools[0], "train")]
 
 
 def shapes(network: Network, support: PyTree) -> PyTree:
@@ -132,24 +182,24 @@ def shapes(network: Network, support: PyTree) -> PyTree:
     return jax.eval_shape(blank)
 
 
-def options(config: Settings) -> dict[str, Any]:
-    """A run's settings, as the supervised phases take them."""
-    rate = {"batch": config.warm_batch, "learning_rate": config.warm_lr}
-    rate["muon_rate"] = config.warm_muon
-    return {**rate, "seed": config.seed, "task_chunk": config.task_chunk}
+def optimizer(learning_rate: float, muon_rate: float) -> optax.GradientTransformation:
+    """The supervised phases' optimizer, at its peak rate."""
+    adamw = optax.adamw(
+        learning_rate,
+        weight_decay=_WEIGHT_DECAY,
+        mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
+    )
+    return muon(muon_rate, adamw) if muon_rate else adamw
 
 
-def classifier(network: Network, classes: int) -> Learner:
-    """To the trainer, a group of labelled images is a task that needs no adaptation.
-
-    A `Padded` group is told apart from its own `classes` only.
-    """
+def _classifier(network: Network, classes: int) -> Learner:
+    """A learner that does not adapt. A `Padded` group competes among its own `classes` only."""
     model = as_model(network(classes))
 
     def loss(params: PyTree, key: jax.Array, group: Any) -> tuple[jax.Array, Metrics]:
         among = jnp.ones(classes) if group.classes is None else group.classes
-        targets = (1 - _SMOOTHING) * jax.nn.one_hot(group.targets, classes)
-        targets += _SMOOTHING * among / among.sum()
+        targets = (1 - _LABEL_SMOOTHING) * jax.nn.one_hot(group.targets, classes)
+        targets += _LABEL_SMOOTHING * among / among.sum()
         logits = mask_logits(model.apply(params, group.inputs, key=key)[0], group.classes)
         return cross_entropy(logits, targets), {}
 
@@ -161,67 +211,82 @@ def classifier(network: Network, classes: int) -> Learner:
     )
 
 
-def optimizer(learning_rate: float, muon_rate: float) -> optax.GradientTransformation:
-    """The supervised phases' optimizer, at its peak rate."""
-    adamw = optax.adamw(
-        learning_rate,
-        weight_decay=_WEIGHT_DECAY,
-        mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
+def _by_cluster(classifier: Learner, share_weights: bool) -> Learner:
+    """The classifier on groups that each name their cluster.
+
+    Unless all weights are shared, its parameters are a `shared` classifier, of which only the last
+    layer is used, and each cluster's `own` weights for the layers before it.
+    """
+
+    def loss(params: PyTree, key: jax.Array, group: Any) -> tuple[jax.Array, Metrics]:
+        if not share_weights:
+            own = jax.tree.map(lambda *each: jnp.stack(each)[group.cluster], *params["own"])
+            params = grafting.insert(params["shared"], own)
+        return classifier.loss(params, key, group.batch)
+
+    return classifier._replace(loss=loss)
+
+
+def _cluster_images(tasks: ImageTasks, labels: np.ndarray, count: int, seed: int) -> ClusterImages:
+    classes, sizes = (
+        tasks.classes("train", np.arange(len(labels))),
+        np.bincount(labels, None, count),
     )
-    return muon(muon_rate, adamw) if muon_rate else adamw
+    return ClusterImages(tasks.datasets, classes, labels, sizes, batch=GROUP, seed=seed)
 
 
-def measurer(network: Network, seed: int, task_chunk: int | None) -> Callable[..., PyTree]:
-    """`(weights, images) -> what warm_start returns`, compiled once for all calls."""
-    extractor = as_model(network(None))
-
-    def measure(weights: PyTree, key: jax.Array, group: Batch) -> PyTree:
-        features, stats = extractor.apply(weights, group.inputs)
-        return {"stats": stats, "centre": features.mean(0)}
-
-    collect = map_over_tasks(measure, task_chunk)  # type: ignore[arg-type]
-
-    def measured(weights: PyTree, images: Any) -> PyTree:
-        each = collect(weights, images, "train", _STATISTICS_GROUPS, seed, None)
-        return {"weights": weights, **jax.tree.map(lambda rows: rows.mean(0), each)}
-
-    return measured
+def _first_group(images: Any) -> Any:
+    return batches.build(images, "train", np.zeros((), int))
 
 
-def _supervise(
-    network: Network,
+def _initialize(learner: Learner, example: Batch, seed: int) -> PyTree:
+    return jax.device_get(constants.jit(learner.init)(jax.random.key(seed), example))
+
+
+def _update(learner: Learner, options: Options) -> Update:
+    rule = optimizer(options.learning_rate, options.muon_rate)
+    return meta_update(learner, rule, task_chunk=options.task_chunk)
+
+
+def _train(
+    learner: Learner,
+    params: PyTree,
     images: Any,
-    start: PyTree,
     steps: int,
-    batch: int,
-    rule: optax.GradientTransformation,
-    seed: int,
-    task_chunk: int | None,
-    options: dict[str, Any],
+    options: Options,
+    checkpoints: Checkpoints | None,
+    log: Callable[[int, dict[str, float]], None] | None,
+    label: str | None,
+    profile: str | os.PathLike[str] | None,
 ) -> PyTree:
-    """The classifier's head starts afresh, and the rest from the learner's `start`, if given."""
-    if batch < GROUP or batch % GROUP:
-        raise UserError(f"batch must be a multiple of {GROUP}, not {batch}.")
-    learner = classifier(network, images.num_classes)
-    example = batches.build(images, "train", np.zeros((), int))
-    like = shapes(network, example)["weights"]
-    params = jax.device_get(jax.jit(learner.init)(jax.random.key(seed), example))
-    params = grafting.insert(
-        params, grafting.weights_within(params if start is None else start, like)
-    )
-    params = loop.train(
-        meta_update(learner, rule, task_chunk=task_chunk),
+    if options.batch < GROUP or options.batch % GROUP:
+        raise UserError(f"batch must be a multiple of {GROUP}, not {options.batch}.")
+    return loop.train(
+        _update(learner, options),
         params,
         images,
         steps=steps,
-        meta_batch=batch // GROUP,
+        meta_batch=options.batch // GROUP,
         schedule=optimizers.schedule("one_cycle", steps),
-        seed=seed,
-        **options,
+        seed=options.seed,
+        checkpoints=checkpoints,
+        log=log,
+        label=label,
+        profile=profile,
     )
-    return measurer(network, seed, task_chunk)(grafting.weights_within(params, like), images)
 
 
-def after(steps: int, log: Log) -> Log:
-    """`log`, for a stretch that begins after so many steps."""
-    return lambda step, values: log(steps + step, values)
+def _statistics(network: Network, task_chunk: int | None) -> TaskCollector:
+    """For each group of images: its batch-norm statistics, and the mean of its features."""
+    extractor = as_model(network(None))
+
+    def measure(weights: PyTree, key: jax.Array, group: Any) -> PyTree:
+        features, stats = extractor.apply(weights, group.inputs)
+        return {"stats": stats, "centre": features.mean(0)}
+
+    return map_over_tasks(measure, task_chunk)
+
+
+def _with_statistics(statistics: TaskCollector, weights: PyTree, images: Any, seed: int) -> PyTree:
+    each = statistics(weights, images, "train", _STATISTICS_GROUPS, seed, None)
+    return {"weights": weights, **jax.tree.map(lambda rows: rows.mean(0), each)}

@@ -33,7 +33,7 @@ class TaskMapper:
     def __init__(
         self, fn: TaskFn, combine: Callable[..., PyTree], task_chunk: int | None = None
     ) -> None:
-        def sweep_block(
+        def map_block(
             params: PyTree,
             stopping: jax.Array,
             key: jax.Array,
@@ -45,8 +45,8 @@ class TaskMapper:
             results = map_tasks(lambda pair: fn(params, *pair), pairs, task_chunk)
             return combine(results, *extras), jax.lax.pmax(stopping, parallel.AXIS)
 
-        sweep_block.__name__ = getattr(fn, "__name__", "sweep")
-        self._run = parallel.pmap(sweep_block)
+        self._name = map_block.__name__ = getattr(fn, "__name__", "map_over_tasks")
+        self._run = parallel.Program(map_block)
 
     def __call__(
         self,
@@ -83,6 +83,17 @@ class TaskMapper:
                 jax.block_until_ready(ahead)  # The other hosts need this one's part of it.
                 raise interrupts.Interrupted
 
+    def calls(
+        self, params: PyTree, tasks: TaskSource, split: str, width: int, extras: PyTree = ()
+    ) -> list[parallel.Call]:
+        """The programs that a pass would run, with `width` tasks on a device at a time."""
+        shape = jax.local_device_count(), width
+        stack = parallel.placeholders(batches.build(tasks, split, np.zeros((), int)), *shape)
+        shared = parallel.replicate((params, np.int32(0), batches.stream(0, split)))
+        args = *shared, np.zeros(shape, np.uint32), stack, extras
+        own = parallel.Call(self._name.strip("_<>"), self._run, args)
+        return [*Feed(tasks, split).calls(shape), own]
+
 
 def block_width(params: PyTree, tasks: TaskSource, split: str) -> int:
     """How many tasks a device takes at a time. It depends on shapes and the devices alone."""
@@ -91,25 +102,40 @@ def block_width(params: PyTree, tasks: TaskSource, split: str) -> int:
     return max(1, min(int(fits), _BLOCK_TASKS, _BLOCK_TOTAL // jax.device_count()))
 
 
-def map_over_tasks(fn: TaskFn, task_chunk: int | None = None) -> Callable[..., PyTree]:
-    """Returns `collect(params, tasks, split, count, seed, label)`, for small results.
+class TaskCollector:
+    """Computes a small result for each of many tasks, and gives every host all the results."""
 
-    It gives every host the results of tasks `0 .. count - 1`, stacked. The last block is padded,
-    and the padding dropped.
-    """
-    sweep = TaskMapper(fn, lambda x: jax.lax.all_gather(x, parallel.AXIS, tiled=True), task_chunk)
+    def __init__(self, fn: TaskFn, task_chunk: int | None) -> None:
+        self._mapper = TaskMapper(
+            fn, lambda x: jax.lax.all_gather(x, parallel.AXIS, tiled=True), task_chunk
+        )
 
-    def collect(
-        params: PyTree, tasks: TaskSource, split: str, count: int, seed: int, label: str | None
+    def __call__(
+        self,
+        params: PyTree,
+        tasks: TaskSource,
+        split: str,
+        count: int,
+        seed: int,
+        label: str | None,
     ) -> PyTree:
+        """The results of the first `count` tasks, stacked. `label` titles a progress bar."""
         size = block_width(params, tasks, split) * jax.device_count()
         slots = parallel.local_slots(size)
+        # The last block is padded with the last task, and the padding is dropped.
         blocks = [np.minimum(start + slots, count - 1) for start in range(0, count, size)]
         parts = []
         with progress.bar(label, count, "task") as bar:
-            for outputs in sweep(params, tasks, split, seed, blocks):
+            for outputs in self._mapper(params, tasks, split, seed, blocks):
                 parts.append(parallel.first(outputs))
                 bar.update(min(size, count - bar.n))
         return jax.tree.map(lambda *rows: np.concatenate(rows)[:count], *parts)
 
-    return collect
+    def calls(self, params: PyTree, tasks: TaskSource, split: str) -> list[parallel.Call]:
+        """The programs that calling it would run."""
+        return self._mapper.calls(params, tasks, split, block_width(params, tasks, split))
+
+
+def map_over_tasks(fn: TaskFn, task_chunk: int | None = None) -> TaskCollector:
+    """Compiles `fn(params, key, task)` for mapping over the numbered tasks of any split."""
+    return TaskCollector(fn, task_chunk)

@@ -15,7 +15,7 @@ from tsa_jax.core import target, varying
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.mapping import map_tasks
 from tsa_jax.core.padding import fill
-from tsa_jax.core.post_update import advance
+from tsa_jax.core.post_update import apply_post_update
 from tsa_jax.core.types import Clustered, Learner, Metrics, PyTree, Route, Task
 from tsa_jax.learners.tsa import tsa
 from tsa_jax.training.optimizers import with_schedules_of
@@ -71,7 +71,9 @@ def meta_update(
         sums, count = _across(axis_name, (_masked_sum(each, real), real.sum(dtype=jnp.float32)))
         grads, metrics = jax.tree.map(lambda total: total / count, sums)
         moved = _apply(optimizer, state, grads, scale)
-        return moved._replace(params=advance(learner, state.params, moved.params, metrics)), metrics
+        return moved._replace(
+            params=apply_post_update(learner, state.params, moved.params, metrics)
+        ), metrics
 
     return Update(lambda params: TrainState(params, optimizer.init(params)), step)
 

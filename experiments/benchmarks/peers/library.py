@@ -113,8 +113,8 @@ def take_turns(
 def matmul_rate(size: int = 2048, repeats: int = 7) -> tuple[float, str]:
     """The best FLOP/s of square float32 products on all devices at once, and the devices."""
     runtime.prepare()
-    square = parallel.pmap(lambda x: x @ x)
-    matrix = parallel.pmap(lambda x: x)(parallel.replicate(np.ones((size, size), np.float32)))
+    square = parallel.Program(lambda x: x @ x)
+    matrix = parallel.Program(lambda x: x)(parallel.replicate(np.ones((size, size), np.float32)))
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()

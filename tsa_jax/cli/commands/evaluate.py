@@ -5,9 +5,9 @@ from absl import flags
 from tsa_jax.cli import command, outputs, runtime
 from tsa_jax.cli import flags as settings
 from tsa_jax.core import parallel
-from tsa_jax.core.config import fields
+from tsa_jax.core.config import SETTINGS, settings_with
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Setting
+from tsa_jax.core.settings import Role, Setting
 from tsa_jax.io.results import write_record
 from tsa_jax.kinds.kind import SPLITS
 from tsa_jax.models.pretrained.loading import IMAGE_SIZE
@@ -29,9 +29,9 @@ def _define_evaluate(values: flags.FlagValues) -> None:
     outputs.define(values, "A JSON file for the results.")
     command.define_network(values)
     command.define_code(values, "method")
-    settings.define_settings(values, fields("scoring"))
+    settings.define_settings(values, settings_with(Role.SCORING))
     text = f"With no trained model: the side that images are given. [{IMAGE_SIZE}]"
-    settings.define(values, fields()["image_size"]._replace(help=text))
+    settings.define(values, SETTINGS["image_size"]._replace(help=text))
     runtime.define_flags(values)
 
 

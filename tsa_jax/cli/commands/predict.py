@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from absl import flags
 
 from tsa_jax.cli import command, outputs, runtime
+from tsa_jax.cli import flags as settings
 from tsa_jax.cli.commands import predict_images, predict_rows
 from tsa_jax.core.errors import UserError
 from tsa_jax.data.readers import spreadsheets
@@ -19,6 +20,7 @@ def _define(values: flags.FlagValues) -> None:
     outputs.define(values, "A CSV file for the answers; by default they are printed.")
     command.define_network(values, f" [{DEFAULT}]")
     command.define_code(values, "method")
+    settings.define_settings(values, ["allow_edits"])
     predict_images.define(values)
 
 
@@ -37,11 +39,25 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
         return predict_images.by_pretrained(values.network or DEFAULT, values, arguments, wanted)
     _refuse(values, predict_images.WITH_NONE, "is for images, without --workdir and --model")
     runtime.prepare(spread=False, lean=True)
-    model = predictor.load(source, bn_mode=values.bn_mode, **command.code(values))
-    if isinstance(model, predictor.Predictor):
-        return predict_images.by_model(model, values, arguments, wanted)
+    options = command.code(values) | {
+        "bn_mode": values.bn_mode,
+        "allow_edits": bool(values.allow_edits),
+    }
+    model = predictor.load(source, **options)
+    _BY_KIND.get(model.kind.name, predict_images.by_model)(model, values, arguments, wanted)
+
+
+def _by_table_model(
+    model: predictor.Predictor,
+    values: flags.FlagValues,
+    tables: list[str],
+    to: predict_images.Wanted,
+) -> None:
     _refuse(values, predict_images.FOR_IMAGES, "is for images, and this model takes a table")
-    return predict_rows.answer(model, values.support, arguments, output)
+    predict_rows.answer(model, values.support, tables, to.output)
+
+
+_BY_KIND = {"images": predict_images.by_model, "tables": _by_table_model}
 
 
 def _refuse(values: flags.FlagValues, names: Iterable[str], why: str) -> None:

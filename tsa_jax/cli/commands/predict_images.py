@@ -15,14 +15,18 @@ from tsa_jax.core.settings import Setting
 from tsa_jax.data.images.image_files import list_images
 from tsa_jax.io.files import write_atomically
 from tsa_jax.io.text import csv_text
+from tsa_jax.kinds.images.labelling import Predictions
 from tsa_jax.learners.leave_one_out import LeaveOneOut
-from tsa_jax.pipeline.predictor import Predictions, Predictor
+from tsa_jax.pipeline.predictor import Predictor
 from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.report import contact_sheet
 from tsa_jax.report.runs import printable
 
 EARLIER = rb"path,label,probability\b"
-WITH_A_MODEL, WITH_NONE = ("bn_mode", "block_size", "method"), ("image_size", "none_of_these")
+WITH_A_MODEL, WITH_NONE = (
+    ("bn_mode", "block_size", "method", "allow_edits"),
+    ("image_size", "none_of_these"),
+)
 FOR_IMAGES = ("top", "sheet", "block_size", "skip_unreadable", "class_depth", "bit_depth")
 _BLOCK_SIZE = Setting("block_size", 0, "The most images in the network at once; 0 suits the model.")
 _TOP = Setting("top", 1, "How many labels to give for each image, the likeliest first.", least=1)

@@ -7,9 +7,10 @@ from absl import flags
 from tsa_jax.cli import command, runtime
 from tsa_jax.cli import flags as settings
 from tsa_jax.core import parallel
-from tsa_jax.core.config import fields
+from tsa_jax.core.config import SETTINGS
 from tsa_jax.io import workdir
-from tsa_jax.pipeline.run import run
+from tsa_jax.pipeline import duration
+from tsa_jax.pipeline.run import DRY_RUN, run
 from tsa_jax.pipeline.several_seeds import SEEDS
 from tsa_jax.report.summary import summarize
 from tsa_jax.training import profiling
@@ -18,17 +19,22 @@ from tsa_jax.training import profiling
 def _define(values: flags.FlagValues) -> None:
     command.string(values, "workdir", "The directory for checkpoints, logs and results.")
     command.string(values, SEEDS.name, SEEDS.help)
-    settings.define_settings(values, fields())
+    settings.define_settings(values, SETTINGS)
     runtime.define_flags(values)
-    flags.DEFINE_bool("profile", False, profiling.SETTING.help, flag_values=values)
+    for switch in (DRY_RUN, profiling.SETTING):
+        flags.DEFINE_bool(switch.name, False, switch.help, flag_values=values)
 
 
 def _train(values: flags.FlagValues, arguments: list[str]) -> None:
     folder, given = command.required(values, "workdir"), settings.given_settings(values)
-    given["profile"] = values.profile
+    given |= {"profile": values.profile, "dry_run": values.dry_run}
     runtime.start(values)
     results = run(folder, seeds=values.seeds, **given)
-    if parallel.is_leader():
+    if not parallel.is_leader():
+        return
+    if values.dry_run:
+        print(f"From its start, it would take {duration.describe(results['estimated_seconds'])}.")
+    else:
         print(f"\n{summarize(results)}\n")
         print(f"Results: {os.path.join(folder, 'results.json')}")
         print(f"Picture: {os.path.join(folder, workdir.PICTURE)}")

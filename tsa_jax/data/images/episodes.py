@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from tsa_jax.core.config import AUGMENTATIONS
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import some
 from tsa_jax.core.types import Batch, Padded, PyTree, Task
@@ -15,8 +16,6 @@ from tsa_jax.data.images import example_store
 from tsa_jax.data.images.dataset import ImageDataset, as_mixture
 from tsa_jax.data.images.episode_indices import Episode, Gathering, Picks, Pixels
 from tsa_jax.data.images.splits import SPLITS
-
-AUGMENTATIONS = ("none", "flip_support", "full")
 
 
 class ImageTasks:

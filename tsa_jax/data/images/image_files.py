@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tsa_jax.core.config import MAX_IMAGE_SIZE
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, some
 from tsa_jax.data.images import pictures
@@ -16,7 +17,6 @@ from tsa_jax.data.readers import trees
 if TYPE_CHECKING:
     from PIL import Image
 
-MAX_IMAGE_SIZE = 1024
 
 _READABLE = "png jpg jpeg jpe jfif mpo bmp gif tif tiff webp ppm pgm pbm pnm avif jp2 tga heic heif"
 # Pictures that cannot be decoded. They count as images, to be reported rather than passed over.

@@ -11,6 +11,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tsa_jax.core.config import TABLE_FORMAT
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, reason, some
 from tsa_jax.data.readers import grids, workbooks
@@ -19,7 +20,6 @@ from tsa_jax.io.text import decode_text
 
 Series = Any
 
-TABLE_FORMAT = 2
 PARQUET = (".parquet", ".pq")
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET, *workbooks.SUFFIXES)
 

@@ -2,26 +2,28 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
+from tsa_jax.core.config import Config, ImageSettings, PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import accuracy, cross_entropy
 from tsa_jax.core.notices import notice, some
-from tsa_jax.core.settings import Setting, Settings
-from tsa_jax.core.types import Batch, PyTree
-from tsa_jax.data.images import leakage, sizing
+from tsa_jax.core.types import Batch, TaskSource
+from tsa_jax.data.images import leakage, sizing, unequal_queries
 from tsa_jax.data.images.augment import to_inputs
 from tsa_jax.data.images.catalog import is_standard, load_dataset, locate, natural_size, survey
 from tsa_jax.data.images.dataset import ImageDataset, as_mixture
-from tsa_jax.data.images.episodes import AUGMENTATIONS, ImageTasks, smallest_class
-from tsa_jax.data.images.image_files import MAX_IMAGE_SIZE
-from tsa_jax.kinds.kind import SPLITS, Problem, Record, TaskKind
+from tsa_jax.data.images.episodes import ImageTasks, smallest_class
+from tsa_jax.kinds.images import labelling
+from tsa_jax.kinds.kind import SPLITS, Contender, Problem, Record, Scores, TaskKind
 
-_VARYING = "inherited scoring"
+if TYPE_CHECKING:
+    from tsa_jax.pipeline.predictor import Predictor
+
 _OF_A_SOURCE = ("ways", "shots", "queries", "augment", "min_ways", "min_shots")
 _log = logging.getLogger(__name__)
 
@@ -33,41 +35,11 @@ class Images(TaskKind):
     images = classify = True
     draws_classes = True
     network = "conv4"
-    settings: ClassVar[tuple[Setting, ...]] = (
-        Setting(
-            "image_size",
-            32,
-            "The side of the images, in pixels. Your own get up to 64, or 84 with --preset=paper.",
-            least=4,
-            most=MAX_IMAGE_SIZE,
-            traits="network",
-        ),
-        Setting(
-            "augment",
-            "flip_support",
-            "Changes to meta-training images.",
-            AUGMENTATIONS,
-            traits="learner",
-        ),
-        Setting("min_ways", 0, "Tasks have from this many to --ways; 0 is off.", traits=_VARYING),
-        Setting("min_shots", 0, "Classes have from this to --shots; 0 is off.", traits=_VARYING),
-        Setting(
-            "class_depth", 0, "Levels of folders that name a class; 0 is one.", traits=_VARYING
-        ),
-        Setting("bit_depth", 0, "Bits in use in 16-bit images; 0 finds out.", traits=_VARYING),
-        Setting(
-            "all_test", False, "To evaluate, take every class as a test class.", traits="scoring"
-        ),
-        Setting(
-            "query_dirichlet",
-            0.0,
-            "Score with unequal query counts, drawn from Dirichlet(this); 2 is usual, 0 is off.",
-            most=1e6,
-            traits="scoring",
-        ),
-    )
+    settings = ImageSettings
 
-    def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
+    def __init__(
+        self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
+    ) -> None:
         self.facts, self._seed = {}, None
         if isinstance(source := dataset[0], ImageTasks):
             own = {name: getattr(source, name) or 0 for name in _OF_A_SOURCE}
@@ -80,19 +52,19 @@ class Images(TaskKind):
         specs = tuple(locate(spec, given.data_dir) for spec in dataset)
         size = given.get("image_size") or _default_size(specs, given)
         # A class split is sized by the ways of training, so that it stays the same.
-        ways = trained["config"]["ways"] if trained else given.get("ways", 5)
+        ways = trained["config"]["ways"] if trained else given.ways
         where = {"data_dir": given.data_dir, "image_size": size, "min_classes": ways}
         where |= {name: given.get(name) or None for name in ("class_depth", "bit_depth")}
-        where["all_test"] = given.get("all_test", False)
+        where["all_test"] = given.all_test
         self.labelled = tuple(found for spec in specs for found in load_dataset(spec, **where))
         self.facts = {"dataset": specs, "image_size": size}
 
     @classmethod
-    def claims(cls, dataset: Sequence[Any], given: Mapping[str, Any]) -> bool:
+    def claims(cls, dataset: Sequence[Any], given: Config) -> bool:
         return isinstance(dataset[0], str | ImageDataset) or type(dataset[0]) is ImageTasks
 
     @classmethod
-    def restore(cls, config: Settings, notes: Record) -> Problem:
+    def restore(cls, config: Config, notes: Record) -> Problem:
         rows, size = config.ways * config.shots, config.image_size
         shapes = (rows, size, size, 3), (rows, config.ways)
         support = Batch(*(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
@@ -101,20 +73,49 @@ class Images(TaskKind):
         return Problem(title, support, config.ways, True, cross_entropy, accuracy, "accuracy", True)
 
     @classmethod
-    def reader(cls, config: Settings, notes: Record) -> Callable[[np.ndarray], PyTree]:
-        """What makes a stored model's inputs of uint8 images."""
+    def encoder(cls, config: Config, notes: Record) -> labelling.Encoder:
+        """The function that turns uint8 images into a stored model's inputs."""
         return to_inputs
 
-    def tasks(self, config: Settings, splits: Sequence[str] = SPLITS) -> ImageTasks:
-        shape: Record = {name: config[name] or None for name in _OF_A_SOURCE}
+    @classmethod
+    def predict(cls, model: "Predictor", support: Any, queries: Any, **options: Any) -> Any:
+        encode = model.cached("encoder", lambda: cls.encoder(model.config, model.notes))
+        return labelling.label_images(model, encode, support, queries, **options)
+
+    @classmethod
+    def disclosed(
+        cls, config: Config, notes: Record, records: list[Record]
+    ) -> tuple[dict[str, Sequence[Any]], list[str]]:
+        classes = [name for record in records for split in SPLITS for name in record.get(split, ())]
+        remarks = []
+        if any("train_images" in record for record in records):
+            remarks = ["It also holds hashes of training images, so that they are never tested on."]
+        return {"the names of classes": classes}, remarks
+
+    def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> ImageTasks:
+        shape: Record = {name: getattr(config, name) or None for name in _OF_A_SOURCE}
         seed = config.seed if self._seed is None else self._seed
         tasks = ImageTasks(self.labelled, **shape, seed=seed)
         tasks.check(splits)
+        unequal_queries.check(tasks, config.query_dirichlet)
         if "train" in splits and len(self.labelled) > 1:  # One domain may hold another's images.
             self._compare(self.records(), splits)
         return tasks
 
-    def episode_facts(self, config: Settings, split: str) -> list[Any]:
+    def score(
+        self, tasks: TaskSource, contenders: Mapping[str, Contender], config: Config, split: str
+    ) -> Record:
+        tasks = unequal_queries.for_scoring(tasks, config.query_dirichlet, split, config.episodes)
+        return super().score(tasks, contenders, config, split)
+
+    def pool(
+        self, records: Sequence[Record], tasks: TaskSource, model: Contender, config: Config
+    ) -> Scores:
+        scores = super().pool(records, tasks, model, config)
+        title = self.problem(config).title + unequal_queries.in_title(config.query_dirichlet)
+        return scores._replace(details=scores.details | {"task": title})
+
+    def episode_facts(self, config: Config, split: str) -> list[Any]:
         shape = [config.ways, config.shots, config.queries, config.image_size]
         if config.min_ways or config.min_shots or self._seed not in (None, config.seed):
             shape += [config.min_ways, config.min_shots, self._seed]
@@ -162,23 +163,23 @@ class Images(TaskKind):
                     f"{some(f'{x.name} ({x.seen} of {x.checked} checked)' for x in found)}."
                 )
 
-    def shots(self, given: Settings) -> int:
+    def shots(self, given: PartialConfig) -> int:
         return 5 if len(self.labelled) > 1 or given.preset == "fast" else 1
 
-    def paper(self, run: Settings) -> Record:
+    def paper(self, run: PartialConfig) -> Record:
         large, domains = run.image_size >= 84, len(self.labelled)
         tiered = any("tiered" in spec.lower().rsplit("/", 1)[-1] for spec in run.dataset)
         return {
             "inner_lr": round(0.01 * run.ways, 10),  # 0.01 on a loss summed over classes.
             "features": "flatten" if large else "mean",
-            "outer_clip": 10.0 if large else 0.0,
+            "outer_clip": _authors_clip(run) if large else 0.0,
             "augment": "none" if large else "flip_support",
             "steps": 100_000 if tiered else 60_000,
             "cluster_steps": 80_000 if tiered else 40_000,
             "clusters": domains if domains > 1 else 5,
         }
 
-    def quick(self, run: Settings) -> Record:
+    def quick(self, run: PartialConfig) -> Record:
         return {
             "bn_mode": "support",
             "features": "flatten",
@@ -197,7 +198,7 @@ class Images(TaskKind):
             "checkpoint_every": 250,
         }
 
-    def fit(self, defaults: Record, run: Settings) -> Record:
+    def fit(self, defaults: Record, run: PartialConfig) -> Record:
         if run.preset != "fast":
             return defaults
         most = max(1, smallest_class(self.labelled) - run.shots)
@@ -216,12 +217,22 @@ class Images(TaskKind):
         return defaults | {"queries": min(defaults["queries"], most)}
 
 
-def _default_size(specs: Sequence[str], given: Settings) -> int:
+def _authors_clip(run: PartialConfig) -> float:
+    """The authors clip each element of the outer gradient at 10.
+
+    Their loss is the sum over the queries divided by the shots, and ours is the mean.
+    """
+    if run.preset != "paper":
+        return 10.0
+    return round(10 * run.shots / (run.ways * run.queries), 10)
+
+
+def _default_size(specs: Sequence[str], given: PartialConfig) -> int:
     """A standard dataset's usual size, or else one that suits the user's images."""
     if any(map(is_standard, specs)):
         return max(natural_size(spec) for spec in specs)
-    surveys = [survey(spec, given.data_dir, given.get("class_depth") or None) for spec in specs]
-    size = sizing.suitable_size(surveys, quick=given.get("preset", "fast") == "fast")
+    surveys = [survey(spec, given.data_dir, given.class_depth or None) for spec in specs]
+    size = sizing.suitable_size(surveys, quick=given.preset == "fast")
     if size > sizing.SMALLEST:
         _log.info(
             "Training from scratch on images of %d x %d pixels. --image_size changes that, and "

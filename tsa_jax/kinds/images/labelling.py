@@ -1,4 +1,4 @@
-"""From a support's pixels to the logits of new images, with a trained model.
+"""Labelling the user's images with a trained model.
 
 The answer depends on the images alone, and not on their order or their files' names. Dropout,
 recurrent encoders and a linear head all make a learner sensitive to order, so the examples are
@@ -6,135 +6,187 @@ sorted by their content, and the classes by name.
 """
 
 import collections
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+import functools
+import math
+import os
+import pathlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
+from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice
-from tsa_jax.core.types import Batch, Clustered, PyTree
+from tsa_jax.core.types import Batch, PyTree
+from tsa_jax.data.images import queries
+from tsa_jax.data.images.bit_depth import check_bit_depth
 from tsa_jax.data.images.spool import Spool
-from tsa_jax.data.readers.support import Support
+from tsa_jax.data.readers.support import Support, decode_support, support_examples
 from tsa_jax.kinds.images import blocks, cross_validation
-from tsa_jax.learners import fallback
-from tsa_jax.pipeline import limits
-from tsa_jax.pipeline.trained import Trained
 
-_BATCH = 32
-_WHY_FROZEN = {
-    fallback.FAR: "These examples are far from every cluster that the model was trained on",
-    fallback.UNCHANGED: "On tasks like this one no adapter did better in validation",
-}
+if TYPE_CHECKING:
+    from tsa_jax.pipeline.predictor import Predictor
 
+Encoder = Callable[[np.ndarray], PyTree]
+"""Turns uint8 images into the model's inputs."""
 
-class Labelled(NamedTuple):
-    """The model's `[images, classes]` logits, the factor that calibrates them, and the cluster."""
-
-    logits: np.ndarray
-    scale: float
-    cluster: int | None
+_BATCH = 32  # Padded to this many rows, an image gets the very same answer alone and in any batch.
+_INPUT_VALUES = 2**27  # The most in the support's inputs, which stay in memory during adaptation.
 
 
-class Labeller:
-    """A trained model's compiled programs, with at most `block` images in its network at once.
+class Predictions(NamedTuple):
+    """The answer for each image, in order.
 
-    Args:
-        read: Makes the model's inputs of uint8 images.
+    Attributes:
+        labels: The most probable class.
+        probabilities: `[images, classes]`.
+        classes: The names of the columns of `probabilities`.
+        paths: The file, or None for an image that was given in memory.
+        cluster: The initialization that the support set was routed to; None without TSA, or
+            if a frozen network answered in its place.
+        skipped: By name, why each image that `skip_unreadable` left out could not be read.
     """
 
-    def __init__(self, trained: Trained, block: int, read: Callable[[np.ndarray], PyTree]) -> None:
-        self._trained, self._block, self._read = trained, block, read
-        plan, self._largest_support = blocks.in_blocks(trained.plan, block)
-        learner = plan.learner_for(trained.params)
-        self._adapt, self._predict = jax.jit(learner.adapt), jax.jit(learner.predict)
-        self._key = jax.random.key(plan.config.seed)
-        self._transductive = plan.bn_mode in ("transductive", "own")
+    labels: list[str]
+    probabilities: np.ndarray
+    classes: tuple[str, ...]
+    paths: list[pathlib.Path | None]
+    cluster: int | None
+    skipped: Mapping[str, str] = {}
 
-    def __call__(self, known: Support, pixels: Spool) -> Labelled:
-        names = sorted(known.classes, key=lambda name: name.split("/"))  # As folders are listed.
-        place = {name: i for i, name in enumerate(names)}
-        columns = np.array([place[name] for name in known.classes])
-        labels, targets = columns[known.labels], np.eye(len(names), dtype=np.float32)
-        order = np.lexsort((labels, blocks.content_ranks(known.pixels)))
-        parts = order[blocks.support_blocks(labels[order], self._largest_support)]
-        groups = self._query_groups(pixels)
-        self._check(parts, len(names), len(groups[0]) if self._transductive else self._width)
+    def top(self, k: int = 3) -> list[list[tuple[str, float]]]:
+        """Each image's `k` likeliest classes and their probabilities, the likeliest first."""
+        order = np.argsort(-self.probabilities, axis=1, kind="stable")[:, : max(k, 0)]
+        rows = zip(order, self.probabilities, strict=True)
+        return [[(self.classes[i], float(row[i])) for i in best] for best, row in rows]
 
-        total, clusters, scales = np.zeros((len(pixels), len(names)), np.float32), [], []
-        for rows in parts:
-            support = Batch(self._inputs(known.pixels, rows), targets[labels[rows]])
-            adapted = self._adapt(self._trained.params, self._key, support)
-            total += self._answers(adapted, pixels, groups)
-            cluster, why_frozen = self._route(adapted)
-            clusters.append(cluster)
-            if why_frozen:  # The frozen head tests itself on the examples.
-                notice(f"{why_frozen}, so the frozen network answers.")
-            elif not scales:
-                scales.append(
-                    cross_validation.logit_scale(partial(self._test, support), labels[rows])
-                )
-        cluster = collections.Counter(clusters).most_common(1)[0][0]
-        return Labelled(total[:, columns] / len(parts), scales[0] if scales else 1.0, cluster)
 
-    @property
-    def _width(self) -> int:
-        """Padded to this many rows, an image gets the very same answer alone and in any batch."""
-        return min(_BATCH, self._block)
+def label_images(
+    model: "Predictor",
+    encode: Encoder,
+    support: str | os.PathLike[str] | Mapping[str, Iterable[Any]],
+    images: Any,
+    *,
+    skip_unreadable: bool = False,
+    block_size: int | None = None,
+    class_depth: int | None = None,
+    bit_depth: int | None = None,
+) -> Predictions:
+    """Adapts to the named classes in `support`, then labels `images`.
 
-    def _query_groups(self, pixels: Spool) -> list[np.ndarray]:
-        if not self._transductive:
-            return np.split(np.arange(len(pixels)), range(self._width, len(pixels), self._width))
-        groups = list(blocks.query_blocks(blocks.content_ranks(pixels), self._block))
-        if len(groups) > 1:
-            notice(f"The images share statistics within blocks of {len(groups[0]):,}.")
-        return groups
+    If classes have several examples, the probabilities are calibrated by holding some out.
 
-    def _check(self, parts: np.ndarray, classes: int, asked: int) -> None:
-        plan = self._trained.changed({"ways": classes, "min_ways": 0}).plan
-        limits.check_prediction(
-            blocks.in_blocks(plan, self._block)[0], parts.shape[1], classes, asked
+    Args:
+        support: A folder with one subfolder of examples for each class, or a dict from class
+            name to examples. Classes may have different numbers of examples.
+        images: Image files, folders of them, PIL images or arrays; one, or a list.
+        skip_unreadable: Label the rest if some of `images` cannot be read.
+        block_size: The most images in the network at once; by default it suits the model.
+            A larger support goes through the network a block at a time.
+        class_depth: How many levels of the support's folders name a class.
+        bit_depth: The bits that 16-bit and 32-bit images use. By default as in training, or
+            else as the support needs.
+    """
+    if block_size is not None and block_size < 1:
+        raise UserError(f"--block_size must be 1 or more, not {block_size}.")
+    check_bit_depth(bit_depth)
+    size, items = model.config.image_size, queries.list_queries(images)
+    known = _read_support(support, size, class_depth, bit_depth or _trained_bits(model))
+    model.check_task(len(known.classes))
+    asked = queries.decode_queries(items, size, known.bit_depth, skip_unreadable)
+
+    block = block_size or model.plan.recipe.block_size(model.config)
+    logits, scale, cluster = _logits(model, encode, known, asked.pixels, block)
+    if not np.isfinite(logits).all():
+        raise UserError("Adaptation diverged on this support set. Try other examples.")
+    weights = np.exp(scale * (logits - logits.max(1, keepdims=True)))
+    labels = [known.classes[i] for i in logits.argmax(1)]
+    probabilities = weights / weights.sum(1, keepdims=True)
+    return Predictions(labels, probabilities, known.classes, asked.paths, cluster, asked.skipped)
+
+
+def _trained_bits(model: "Predictor") -> int | None:
+    """The bit depth of the 16-bit or 32-bit images that the model was trained on, if they agree."""
+    depths = {record.get("bit_depth") for record in model.records} - {None}
+    return depths.pop() if len(depths) == 1 else None
+
+
+def _read_support(support: Any, size: int, depth: int | None, bits: int | None) -> Support:
+    if isinstance(support, Mapping):
+        return decode_support(queries.named_examples(support), size, bits)
+    with support_examples(support, depth) as examples:
+        return decode_support(examples, size, bits)
+
+
+def _logits(
+    whole: "Predictor", encode: Encoder, known: Support, pixels: Spool, block: int
+) -> tuple[np.ndarray, float, int | None]:
+    """The logits `[images, classes]`, the factor that calibrates them, and the cluster."""
+    names = sorted(known.classes, key=lambda name: name.split("/"))  # As folders are listed.
+    place = {name: i for i, name in enumerate(names)}
+    columns = np.array([place[name] for name in known.classes])
+    labels, targets = columns[known.labels], np.eye(len(names), dtype=np.float32)
+    order = np.lexsort((labels, blocks.content_ranks(known.pixels)))
+
+    model, largest_support = whole, block
+    if blockwise := whole.in_blocks(block):
+        values = sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(whole.problem.support.inputs))
+        model, largest_support = blockwise, max(block, _INPUT_VALUES // values)
+    parts = order[blocks.support_blocks(labels[order], largest_support)]
+    groups, width = _query_groups(pixels, block, model.bn_mode in ("transductive", "own"))
+    whole.check_task(len(names), parts.shape[1], width, block)
+    if len(parts) > 1:
+        notice(
+            f"The support is too large to adapt to at once, so the answers from {len(parts)} "
+            f"parts of {parts.shape[1]:,} images are averaged. If you have the memory, "
+            f"--block_size={len(np.unique(parts))} uses it whole."
         )
-        if len(parts) > 1:
-            notice(
-                f"The support is too large to adapt to at once, so the answers from {len(parts)} "
-                f"parts of {parts.shape[1]:,} images are averaged. If you have the memory, "
-                f"--block_size={len(np.unique(parts))} uses it whole."
-            )
 
-    def _inputs(self, pixels: Spool, rows: np.ndarray) -> PyTree:
-        """Reads a block at a time, so that only the inputs are ever in memory together."""
-        each = [
-            self._read(pixels[x])
-            for x in np.split(rows, range(self._block, len(rows), self._block))
-        ]
-        return jax.tree.map(lambda *x: np.concatenate(x), *each)
+    total, clusters, scale = np.zeros((len(pixels), len(names)), np.float32), [], None
+    first_rows = np.unique(np.concatenate(groups), return_index=True)[1]
+    for rows in parts:
+        support = Batch(_encoded(encode, known.pixels, rows, block), targets[labels[rows]])
+        adapted, logits = model.adapt(support), []
+        for group in groups:
+            found = model.answer(adapted, _padded(encode(pixels[group]), width - len(group)))
+            logits.append(np.asarray(found.outputs)[: len(group)])
+        total += np.concatenate(logits)[first_rows]
+        if reason := model.plan.recipe.fallback_reason(found):
+            notice(reason)  # The frozen network's head has calibrated itself.
+        elif scale is None:
+            held_out = functools.partial(_held_out_logits, model, support)
+            scale = cross_validation.logit_scale(held_out, labels[rows])
+        clusters.append(None if reason or found.cluster is None else int(found.cluster))
+    cluster = collections.Counter(clusters).most_common(1)[0][0]
+    return total[:, columns] / len(parts), 1.0 if scale is None else scale, cluster
 
-    def _answers(self, adapted: PyTree, pixels: Spool, groups: list[np.ndarray]) -> np.ndarray:
-        found = []
-        for rows in groups:
-            spare = 0 if self._transductive else self._width - len(rows)
-            logits = self._predict(adapted, _padded(self._read(pixels[rows]), spare))
-            found.append(np.asarray(logits)[: len(rows)])
-        first = np.unique(np.concatenate(groups), return_index=True)[1]
-        return np.concatenate(found)[first]
 
-    def _test(self, support: Batch, known: np.ndarray, asked: np.ndarray) -> np.ndarray:
-        """The logits of the support's `asked` rows, after adapting to its `known` rows."""
-        params = self._trained.params
-        if self._trained.plan.network.pretrained:  # It is the adapter that is being tested.
-            params = fallback.without_fallback(params)
-        adapted = self._adapt(params, self._key, jax.tree.map(lambda x: x[known], support))
-        return np.asarray(self._predict(adapted, jax.tree.map(lambda x: x[asked], support.inputs)))
+def _query_groups(pixels: Spool, block: int, is_transductive: bool) -> tuple[list[np.ndarray], int]:
+    """The rows of the queries that go through the network together, and the size of a batch."""
+    if not is_transductive:
+        width = min(_BATCH, block)
+        return np.split(np.arange(len(pixels)), range(width, len(pixels), width)), width
+    groups = list(blocks.query_blocks(blocks.content_ranks(pixels), block))
+    if len(groups) > 1:
+        notice(f"The images share statistics within blocks of {len(groups[0]):,}.")
+    return groups, len(groups[0])
 
-    def _route(self, adapted: PyTree) -> tuple[int | None, str | None]:
-        """The cluster that answers; or, if a frozen network does, why."""
-        cluster, state = adapted if isinstance(self._trained.params, Clustered) else (None, adapted)
-        pretrained = self._trained.plan.network.pretrained
-        if pretrained and (why := _WHY_FROZEN.get(fallback.standing_of(state))):
-            return None, why
-        return None if cluster is None else int(cluster), None
+
+def _encoded(encode: Encoder, pixels: Spool, rows: np.ndarray, block: int) -> PyTree:
+    """Encodes a block at a time, so that only the inputs are ever in memory together."""
+    each = [encode(pixels[some]) for some in np.split(rows, range(block, len(rows), block))]
+    return jax.tree.map(lambda *x: np.concatenate(x), *each)
+
+
+def _held_out_logits(
+    model: "Predictor", support: Batch, known: np.ndarray, asked: np.ndarray
+) -> np.ndarray:
+    """The logits of the support's `asked` rows, after adapting to its `known` rows."""
+    adapted = model.adapt(jax.tree.map(lambda x: x[known], support), fallback=False)
+    return np.asarray(
+        model.answer(adapted, jax.tree.map(lambda x: x[asked], support.inputs)).outputs
+    )
 
 
 def _padded(inputs: PyTree, spare: int) -> PyTree:

@@ -10,20 +10,23 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from tsa_jax.core.config import Config, PartialConfig, TableSettings
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mean_squared_error
 from tsa_jax.core.notices import notice, some
-from tsa_jax.core.settings import Setting, Settings
-from tsa_jax.core.types import Padded
+from tsa_jax.core.parallel import Call
+from tsa_jax.core.types import Padded, TaskSource
 from tsa_jax.data.readers import workbooks
-from tsa_jax.data.readers.spreadsheets import PARQUET, TABLE_FORMAT, is_frame, read_sheet
+from tsa_jax.data.readers.spreadsheets import PARQUET, is_frame, read_sheet
 from tsa_jax.data.tables.encoding import Encoding
 from tsa_jax.data.tables.table_episodes import Fold, TableTasks, known_rows, split_tasks
-from tsa_jax.kinds.kind import SPLITS, Problem, Record, TaskKind
+from tsa_jax.kinds.kind import SPLITS, Contender, Problem, Record, Scores, TaskKind
+from tsa_jax.kinds.tables import table_scoring
 from tsa_jax.kinds.tables.metrics import choose_metric
 
 if TYPE_CHECKING:
     from tsa_jax.data.tables.table import Table
+    from tsa_jax.pipeline.predictor import Predictor
 
 NOTES_VERSION = 2
 _FEW_TASKS, _FOLDS = 300, 5
@@ -31,13 +34,6 @@ _ROWS_A_STEP, _STEPS = 50, (300, 3000)  # Longer training learns a small table b
 _UNGUESSABLE_BITS = 64
 _ONLY_FOR_TABLES = (*PARQUET, *workbooks.SUFFIXES, ".csv.gz", ".tsv.gz")  # A CSV may list images.
 _READING = ("ignore_columns", "categorical_columns", "order_column", "target_type")
-_TABLE_FORMAT = Setting(
-    "table_format",
-    1,
-    f"The rules for reading cells. A new run has {TABLE_FORMAT}, and an older run keeps its own.",
-    least=1,
-    most=TABLE_FORMAT,
-)
 _log = logging.getLogger(__name__)
 
 
@@ -46,34 +42,24 @@ class Tables(TaskKind):
 
     Attributes:
         fold: The split that this instance trains on.
-        folds: The splits of cross-validation; none if `fold` has test tasks of its own.
+        all_folds: The splits of cross-validation; none if `fold` has test tasks of its own.
         metric: What is reported. Training validates on the loss, which is steadier.
     """
 
     name = "tables"
     method = "tsa_mixed_effects"
-    # fmt: off
-    settings = (_TABLE_FORMAT, *(one._replace(traits="named inherited") for one in (
-        Setting("task_column", "", "The column that says which task a row belongs to."),
-        Setting("target_column", "", "The column to predict."),
-        Setting("ignore_columns", (), "Columns that are not inputs."),
-        Setting("categorical_columns", (), "Columns whose numbers are names, such as postcodes."),
-        Setting("order_column", "", "Dates or numbers; known rows then come before the others."),
-        Setting("target_type", "auto", "By default text, or up to 10 whole numbers, are classes.",
-                ("auto", "number", "class")),
-        Setting("folds", 0, f"Folds of cross-validation over tasks; 1 is a single split. By "
-                f"default {_FOLDS} if there are under {_FEW_TASKS} tasks."),
-    )))
-    # fmt: on
+    settings = TableSettings
 
-    def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
+    def __init__(
+        self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
+    ) -> None:
         from tsa_jax.data.tables.table import read_table
 
         source, columns = _source(dataset, given), (given.task_column, given.target_column)
         self._notes = notes = trained["notes"] if trained else {}
         like = stored_encoding(notes) if trained else None
-        options = {name: given[name] for name in _READING if name in given}
-        version = given.get("table_format", TABLE_FORMAT)
+        options = {name: getattr(given, name) for name in _READING if name in given}
+        version = given.table_format
         self.table = table = read_table(
             source, *columns, **options, table_format=version, like=like
         )
@@ -83,22 +69,23 @@ class Tables(TaskKind):
         self.classify, self.fingerprint = bool(table.classes), table.fingerprint()
         self.metric = notes.get("metric") or choose_metric(table.target, len(table.classes))
         usable = int((known_rows(table, 1) > 0).sum())
-        count = given.get("folds") or (min(_FOLDS, usable) if usable < _FEW_TASKS else 1)
-        self.folds: list[Fold] = []
+        count = given.folds or (min(_FOLDS, usable) if usable < _FEW_TASKS else 1)
+        self.all_folds: list[Fold] = []
+        self._is_a_fold = False
         if like and self.fingerprint != notes["fingerprint"]:
             self.fold = Fold(self._unseen(notes), like)
         else:
-            self.fold, *self.folds = split_tasks(table, count, notes.get("seed", given.seed))
+            self.fold, *self.all_folds = split_tasks(table, count, notes.get("seed", given.seed))
         self._seed, self._announced = given.seed, bool(trained)
 
     @classmethod
-    def claims(cls, dataset: Sequence[Any], given: Mapping[str, Any]) -> bool:
-        named = bool(given.get("task_column") or given.get("target_column"))
+    def claims(cls, dataset: Sequence[Any], given: Config) -> bool:
+        named = bool(given.task_column or given.target_column)
         file = isinstance(dataset[0], str) and dataset[0].lower().endswith(_ONLY_FOR_TABLES)
         return named or file or is_frame(dataset[0])
 
     @classmethod
-    def restore(cls, config: Settings, notes: Record) -> Problem:
+    def restore(cls, config: Config, notes: Record) -> Problem:
         encoding = stored_encoding(notes)
         outputs, classify = len(encoding.classes) or 1, bool(encoding.classes)
         inputs, targets = (
@@ -110,17 +97,64 @@ class Tables(TaskKind):
         title = f"{config.shots}-row {'classification' if classify else 'regression'}"
         return Problem(title, support, outputs, classify, loss, loss, metric, False)
 
+    @classmethod
+    def exported_notes(cls, notes: Record) -> Record:
+        """Leaves out the hashes that guessing could turn back into names or rows."""
+        kept = notes.get("shareable", [])
+        return notes | {"seen": kept, "shareable": kept, "exported": True}
+
+    @classmethod
+    def disclosed(
+        cls, config: Config, notes: Record, records: list[Record]
+    ) -> tuple[dict[str, Sequence[Any]], list[str]]:
+        encoding = stored_encoding(notes)
+        names = [config.task_column, config.target_column]
+        names += [*(column.name for column in encoding.columns), *config.ignore_columns]
+        text: dict[str, Sequence[Any]] = {"the names of columns": names}
+        text |= {f"the categories of {c.name!r}": c.categories for c in encoding.columns}
+        remarks = ["It also holds each input's mean, deviation and unit, but no task's name."]
+        if config.table_format == 1 and any(column.categories for column in encoding.columns):
+            remarks.append(
+                "An older tsa-jax began this run, and did not note which categories belong to one "
+                "task alone. Train it again to leave those out."
+            )
+        return text | {"the classes": encoding.classes}, remarks
+
+    @classmethod
+    def predict(cls, model: "Predictor", support: Any, queries: Any, **options: Any) -> Any:
+        from tsa_jax.kinds.tables.table_prediction import predict_rows  # It loads pandas.
+
+        return predict_rows(model, stored_encoding(model.notes), support, queries, **options)
+
+    def folds(self) -> list["Tables"]:
+        return [] if self._is_a_fold else [self.within(fold) for fold in self.all_folds]
+
     def within(self, fold: Fold) -> "Tables":
         """The same table under another split."""
         other = copy.copy(self)
-        other.fold, other.folds, other._notes, other._announced = fold, [], {}, True
+        other.fold, other._is_a_fold, other._notes, other._announced = fold, True, {}, True
         return other
 
-    def tasks(self, config: Settings, splits: Sequence[str] = SPLITS) -> TableTasks:
+    def score(
+        self, tasks: TaskSource, contenders: Mapping[str, Contender], config: Config, split: str
+    ) -> Record:
+        return table_scoring.score_fold(self, contenders, config, split)
+
+    def pool(
+        self, records: Sequence[Record], tasks: TaskSource, model: Contender, config: Config
+    ) -> Scores:
+        return table_scoring.pool(self, records, model, config)
+
+    def scoring_calls(self, tasks: TaskSource, contender: Contender, config: Config) -> list[Call]:
+        return table_scoring.scoring_calls((*self.folds(), self)[0], contender, config)
+
+    def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> TableTasks:
         if config.init_from:
             raise UserError(
                 "--init_from does not apply to a table: the other run has seen its test tasks."
             )
+        if config.control and set(config.controls) - {"single", "shared"}:
+            raise UserError("A table has the single control only. Leave out --controls.")
         shape = {"shots": config.shots, "queries": config.queries}
         if config.shots >= (most := int(self.table.sizes.max())):
             raise UserError(
@@ -128,7 +162,9 @@ class Tables(TaskKind):
             )
         if not self._announced:
             self._announce(config.shots)
-        fold = self.folds[0] if self.folds and list(splits) == ["test"] else self.fold
+        # Under cross-validation only the folds have test tasks.
+        needs_a_fold = self.all_folds and not self._is_a_fold and list(splits) == ["test"]
+        fold = self.all_folds[0] if needs_a_fold else self.fold
         return TableTasks(self.table, fold, **shape, seed=config.seed)
 
     def _announce(self, shots: int) -> None:
@@ -156,8 +192,8 @@ class Tables(TaskKind):
                 f"These tasks are too small for {shots} known rows, so get fewer: {some(small)}."
             )
 
-    def episode_facts(self, config: Settings, split: str) -> list[Any]:
-        tasks = [fold.tasks[split].tolist() for fold in self.folds or [self.fold]]
+    def episode_facts(self, config: Config, split: str) -> list[Any]:
+        tasks = [fold.tasks[split].tolist() for fold in self.all_folds or [self.fold]]
         ahead = config.queries if config.order_column else 0
         return [self.fingerprint, tasks, config.shots, ahead]
 
@@ -179,10 +215,10 @@ class Tables(TaskKind):
     def records(self) -> list[Record]:
         return [{"name": os.path.basename(self.table.name), "fingerprint": self.fingerprint}]
 
-    def shots(self, given: Settings) -> int:
+    def shots(self, given: PartialConfig) -> int:
         return int(np.clip(np.median(self.table.sizes) // 2, 1, 10))
 
-    def paper(self, run: Settings) -> Record:
+    def paper(self, run: PartialConfig) -> Record:
         """The paper has no tables, so this is its algorithm at a size that suits them."""
         spare = int(np.quantile(self.table.sizes - known_rows(self.table, run.shots), 0.9))
         steps = int(np.clip(round(len(self.table.target) // _ROWS_A_STEP, -2), *_STEPS))
@@ -213,7 +249,7 @@ class Tables(TaskKind):
             "fall_back": True,
         }
 
-    def fit(self, defaults: Record, run: Settings) -> Record:
+    def fit(self, defaults: Record, run: PartialConfig) -> Record:
         """Methods' presets are for curves, and would size the budget for those."""
         ours = self.paper(run)
         kept = ["queries", "meta_batch", "steps", "cluster_steps", "clusters"]
@@ -251,12 +287,6 @@ def stored_encoding(notes: Record) -> Encoding:
     return Encoding.from_json(notes["encoding"])
 
 
-def exported_notes(notes: Record) -> Record:
-    """A model's notes without the hashes that guessing could turn back into names or rows."""
-    kept = notes.get("shareable", [])
-    return notes | {"seen": kept, "shareable": kept, "exported": True}
-
-
 def _hard_to_guess(table: "Table", tasks: np.ndarray) -> np.ndarray:
     """Whether each task's targets are too varied to be found from their hash by trying them all."""
     bits = []
@@ -267,13 +297,13 @@ def _hard_to_guess(table: "Table", tasks: np.ndarray) -> np.ndarray:
     return np.array(bits) >= _UNGUESSABLE_BITS
 
 
-def _source(dataset: Sequence[Any], given: Settings) -> Any:
+def _source(dataset: Sequence[Any], given: PartialConfig) -> Any:
     if len(dataset) > 1:
         raise UserError("A table cannot be mixed with other datasets. Join the tables into one.")
     source = os.path.expanduser(dataset[0]) if isinstance(dataset[0], str) else dataset[0]
     if isinstance(source, str) and not os.path.exists(source):
         raise UserError(f"There is no table at {source}. Give its path as --dataset.")
-    columns = [given.get("task_column", ""), given.get("target_column", "")]
+    columns = [given.task_column, given.target_column]
     if not all(columns):
         sheet = read_sheet(source, columns)
         raise UserError(

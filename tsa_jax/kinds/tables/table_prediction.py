@@ -1,23 +1,26 @@
 """Predicting a table's new rows from the known rows of the same tasks."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 import pandas as pd
 
-from tsa_jax.core.distributions import Probabilistic
+from tsa_jax.core.config import Config
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, some
-from tsa_jax.core.types import Clustered, Padded, PyTree
+from tsa_jax.core.types import Padded, PyTree
 from tsa_jax.data.readers.spreadsheets import Sheet, read_sheet
 from tsa_jax.data.tables import cells, table
-from tsa_jax.data.tables.encoding import lookup
+from tsa_jax.data.tables.encoding import Encoding, lookup
 from tsa_jax.io.text import csv_text
-from tsa_jax.kinds.tables.table_kind import stored_encoding
-from tsa_jax.pipeline.trained import Trained
+from tsa_jax.training.inference import COVERAGE_LEVEL, Answer
+
+if TYPE_CHECKING:
+    from tsa_jax.pipeline.predictor import Predictor
 
 _NEW_ROWS = 64  # A task's new rows are answered in pieces of this size,
 _BLOCK_ROWS = 4096  # and pieces in blocks of about this many rows.
@@ -25,31 +28,45 @@ _DIGITS = 5  # Answers keep this many digits below the leading one of the target
 _NUMBER = r"[+-]?[\d.,' ]+([eE][+-]?\d+)?%?"
 
 
-class TablePredictor:
-    """A model of a table's tasks. `load` makes one.
+def predict_rows(model: "Predictor", encoding: Encoding, support: Any, rows: Any) -> pd.DataFrame:
+    """Adapts to each task's known rows, and answers its new rows.
 
-    Attributes:
-        learner: The pure functions, for use on encoded arrays.
-        params: The trained parameters.
+    Args:
+        support: A path or a data frame of rows with their targets; None if there are none.
+        rows: The same for the rows to predict. With one task, neither needs the task column.
+
+    Returns:
+        A data frame of `rows`, in order, with `prediction` and, if the method gives an
+        interval, `lower90` and `upper90`; or `label`, its `probability`, and each class's.
+        Then `known_rows`, and under TSA the task's `cluster`.
     """
+    answer = model.answerer(_AnswerColumns(bool(encoding.classes)), stacked=True)
+    return _TableCodec(model.config, encoding, answer).predict(support, rows)
 
-    def __init__(self, trained: Trained) -> None:
-        self._config, self._encoding = trained.plan.config, stored_encoding(trained.notes)
-        self.params, self.learner = trained.params, trained.plan.learner_for(trained.params)
-        self._answer = jax.jit(jax.vmap(self._one, (None, 0, 0)))
 
-    def predict(self, support: Any, rows: Any) -> Any:
-        """Adapts to each task's known rows, and answers its new rows.
+@dataclasses.dataclass(frozen=True)
+class _AnswerColumns:
+    """What is kept of one task's answer, with a row for each query."""
 
-        Args:
-            support: A path or a data frame of rows with their targets; None if there are none.
-            rows: The same for the rows to predict. With one task, neither needs the task column.
+    classify: bool
 
-        Returns:
-            A data frame of `rows`, in order, with `prediction` and, if the method gives an
-            interval, `lower90` and `upper90`; or `label`, its `probability`, and each class's.
-            Then `known_rows`, and under TSA the task's `cluster`.
-        """
+    def __call__(self, found: Answer) -> dict[str, jax.Array]:
+        outputs = found.outputs.reshape(len(found.outputs), -1)
+        columns = {"prediction": jax.nn.softmax(outputs) if self.classify else outputs}
+        if found.distribution and not self.classify:
+            columns["lower90"], columns["upper90"] = found.distribution.interval(COVERAGE_LEVEL)
+        if found.cluster is not None:
+            columns["cluster"] = jax.numpy.full(len(outputs), found.cluster)
+        return columns
+
+
+class _TableCodec:
+    """Encodes sheets as stacked, padded tasks, and decodes their answers into columns."""
+
+    def __init__(self, config: Config, encoding: Encoding, answer: Callable[..., PyTree]) -> None:
+        self._config, self._encoding, self._answer = config, encoding, answer
+
+    def predict(self, support: Any, rows: Any) -> pd.DataFrame:
         config, encoding = self._config, self._encoding
         expected = [config.task_column, config.target_column, *(c.name for c in encoding.columns)]
         new = read_sheet(rows, expected, config.table_format)
@@ -140,23 +157,10 @@ class TablePredictor:
         found: dict[str, np.ndarray] = {}
         for known, new in _blocks(supports, queries):
             support = Padded(examples[0][known], examples[1][known], known >= 0)
-            for name, values in jax.device_get(
-                self._answer(self.params, support, inputs[new])
-            ).items():
+            for name, values in jax.device_get(self._answer(support, inputs[new])).items():
                 if name not in found:
                     found[name] = np.zeros((len(inputs), *values.shape[2:]), values.dtype)
                 found[name][new[new >= 0]] = values[new >= 0]
-        return found
-
-    def _one(self, params: PyTree, support: Any, inputs: jax.Array) -> dict[str, jax.Array]:
-        predict = self.learner.predict
-        adapted = self.learner.adapt(params, jax.random.key(self._config.seed), support)
-        outputs = predict(adapted, inputs).reshape(len(inputs), -1)
-        found = {"prediction": jax.nn.softmax(outputs) if self._encoding.classes else outputs}
-        if isinstance(predict, Probabilistic) and not self._encoding.classes:
-            found["lower90"], found["upper90"] = predict.distribution(adapted, inputs).interval(0.9)
-        if isinstance(params, Clustered):
-            found["cluster"] = jax.numpy.full(len(inputs), adapted[0])
         return found
 
     def _columns(self, found: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 import jax
 import numpy as np
 
-from tsa_jax.core import rehearsal, target
+from tsa_jax.core import parallel, target
 from tsa_jax.core.types import PyTree
 
 # A CPU is fastest when a batch's activations fit its cache; an accelerator needs more to do.
@@ -35,13 +35,11 @@ class Embedder:
     def _weights(self) -> PyTree:
         return jax.device_put(self._given, self._split.update(spec=jax.P()))
 
-    def rehearse(self, shape: tuple[int, ...]) -> None:
-        """Notes the program for uint8 images of this shape, and copies nothing to the devices."""
+    def call(self, shape: tuple[int, ...]) -> parallel.Call:
+        """The program that uint8 images of this shape would run."""
         inputs = self._given, jax.ShapeDtypeStruct((_share(shape), *shape), np.uint8)
-        rows = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((jax.device_count(), *x.shape), x.dtype), inputs
-        )
-        rehearsal.note(self._one, rows, name="embedding")
+        args = parallel.placeholders(inputs, jax.local_device_count())
+        return parallel.Call("", parallel.Program(self._one), args)
 
     def __call__(self, images: Iterable[PyTree]) -> Iterator[PyTree]:
         """Yields each image's result, in order, as NumPy arrays."""

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from tsa_jax.core import interrupts, progress, rehearsal
+from tsa_jax.core import interrupts, progress
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import reason
 from tsa_jax.data.images.capping import class_keys
@@ -53,8 +53,6 @@ def cached_features(
         By name, float16 `[images, parts, width]`.
     """
     record = features.layout(network, size)
-    if rehearsal.active():  # Made-up features must never reach the cache.
-        return features.made_up(network, size, dataset.size(split), names or record.names or ())
     folder = cache_root() / "features" / f"{network.sha256[:16]}-{size}px-v{_VERSION}"
     pieces = list(_pieces(folder, dataset, split))
     if missing := [piece for piece in pieces if _open(piece, record) is None]:

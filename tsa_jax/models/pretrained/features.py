@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Array
 from tsa_jax.data.images.photos import resized
 from tsa_jax.models.pretrained.backbone import Backbone
@@ -57,13 +58,9 @@ def describe(network: Pretrained, images: Iterable[np.ndarray], size: int) -> It
         yield np.array(tuple(found[name] for name in record.names or ()), record)
 
 
-def made_up(
-    network: Pretrained, size: int, count: int, names: Iterable[str]
-) -> dict[str, np.ndarray]:
-    """For a rehearsal: notes the program of `describe`, and gives noise for `count` images."""
-    _embedder(network).rehearse((size, size, 3))
-    record, noise = layout(network, size), np.random.default_rng(0).normal(size=100_003)
-    return {x: np.resize(noise.astype(np.float16), (count, *record[x].shape)) for x in names}
+def describing_call(network: Pretrained, size: int) -> Call:
+    """The program that `describe` would run."""
+    return _embedder(network).call((size, size, 3))
 
 
 @lru_cache(maxsize=1)

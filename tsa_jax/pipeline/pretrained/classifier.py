@@ -21,15 +21,17 @@ from tsa_jax.data.images.examples import Example
 from tsa_jax.data.images.photos import Photos
 from tsa_jax.data.images.splits import UNSPLIT
 from tsa_jax.data.readers.support import support_examples
+from tsa_jax.kinds.images.labelling import Predictions
 from tsa_jax.learners import frozen_head
 from tsa_jax.learners.leave_one_out import leave_one_out
 from tsa_jax.models.pretrained.embedding import Embedder
 from tsa_jax.models.pretrained.loading import DEFAULT, IMAGE_SIZE, load_pretrained
-from tsa_jax.pipeline.predictor import Predictions
+from tsa_jax.training.inference import answer_adapted
 
 NONE_OF_THESE = "none of these"
 MAX_PAIRS = 30_000_000  # Examples times classes: the head holds a few arrays of that size.
 _BLOCK = 64
+_LEARNER = frozen_head.frozen_head()
 _QUIET = 100  # So few images are read too quickly to need a progress bar.
 _Path = str | os.PathLike[str]
 T = TypeVar("T")
@@ -75,7 +77,7 @@ class Classifier:
         last = partial(self._module.apply, after=[self._module.depth], method="layers")
         self._embed = Embedder(lambda weights, images: last(weights, images)[0], loaded.weights)
 
-        # A copy would vouch for its original in the leave-one-out test.
+        # Drop duplicates: they inflate leave-one-out accuracy.
         keys = list(zip((x.label for x in photos.examples), photos.hashes, strict=True))
         first = {key: i for i, key in reversed(list(enumerate(keys)))}
         kept = [first[key] for key in sorted(first)]  # By content, so that sums round alike.
@@ -144,13 +146,13 @@ class Classifier:
 
 @jax.jit
 def _fit(support: Batch) -> tuple[frozen_head.Head, jax.Array]:
-    head = frozen_head.fit(support)
+    head = _LEARNER.adapt({}, jax.random.key(0), support)
     return head, jax.nn.softmax(head.held_out)
 
 
 @partial(jax.jit, static_argnums=2)
 def _answer(head: frozen_head.Head, summaries: np.ndarray, none_of_these: bool) -> jax.Array:
-    probabilities = jax.nn.softmax(frozen_head.logits(head, summaries))
+    probabilities = jax.nn.softmax(answer_adapted(_LEARNER, {}, head, summaries).outputs)
     if not none_of_these:
         return probabilities
     none = frozen_head.outsider(head, summaries)[:, None]

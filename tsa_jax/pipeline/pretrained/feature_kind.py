@@ -1,20 +1,20 @@
-"""Few-shot classification of images through a frozen, pretrained network as a kind of task."""
+"""The inputs of an adapter: image episodes with a frozen network's features in place of pixels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from tsa_jax.core.config import Config, PartialConfig
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.settings import Setting, Settings
+from tsa_jax.core.parallel import Call
 from tsa_jax.data.images.capping import capped
 from tsa_jax.data.images.dataset import ImageDataset
 from tsa_jax.data.images.episodes import ImageTasks
 from tsa_jax.data.images.feature_episodes import FeatureTasks, Rows
 from tsa_jax.kinds.images.image_kind import Images
 from tsa_jax.kinds.kind import SPLITS, Problem, Record
-from tsa_jax.models.architectures import NETWORKS
 from tsa_jax.models.pretrained import features
 from tsa_jax.models.pretrained.feature_cache import cached_features
 from tsa_jax.models.pretrained.hub import IN_FOLDER, PUBLISHED
@@ -25,28 +25,16 @@ _IMAGES, _CLASSES = 20, 64
 _TASKS_PER_DOMAIN = 300
 
 
-class Embedded(Images):
+class ImageFeatures(Images):
     """Image episodes whose inputs are cached features, for a `--network` that is pretrained."""
 
-    name = "pretrained"
-    # fmt: off
-    settings = (
-        Setting("weights", "", "A folder with the checkpoint; --network=FOLDER sets it.",
-                traits="named inherited scoring free"),
-        Setting("weights_sha256", "", "The checksum that the weights must have.",
-                traits="inherited"),
-        Setting("adapter_rank", 16, "Directions that an adapter shrinks in each view.", least=1,
-                most=4096, traits="network"),
-        Setting("images_per_class", 0, "Embed at most this many of a class; 0 is all.",
-                traits="inherited scoring"),
-        Setting("classes_per_split", 0, "And at most this many of a dataset's split; 0 is all.",
-                traits="inherited scoring"),
-    )
-    # fmt: on
-
-    def __init__(self, dataset: Sequence[Any], given: Settings, trained: Record | None) -> None:
+    def __init__(
+        self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
+    ) -> None:
         self._network = network = open_network(given)
-        super().__init__(dataset, Settings({"image_size": _SIDE, **given}), trained)
+        super().__init__(
+            dataset, given if "image_size" in given else given.knowing(image_size=_SIDE), trained
+        )
         self.facts["weights_sha256"] = network.sha256
         self._names = features.adapted_names(network.module.depth)
         size, stride = self.facts["image_size"], network.module.stride
@@ -57,12 +45,7 @@ class Embedded(Images):
             self._side, self._names = trained["notes"]["side"], list(trained["notes"]["features"])
 
     @classmethod
-    def claims(cls, dataset: Sequence[Any], given: Mapping[str, Any]) -> bool:
-        network = NETWORKS.get(given.get("network", ""))
-        return network is not None and network.pretrained and super().claims(dataset, given)
-
-    @classmethod
-    def restore(cls, config: Settings, notes: Record) -> Problem:
+    def restore(cls, config: Config, notes: Record) -> Problem:
         problem, rows = super().restore(config, notes), config.ways * config.shots
         inputs = {
             name: jax.ShapeDtypeStruct((rows, *shape), np.float16)
@@ -71,7 +54,7 @@ class Embedded(Images):
         return problem._replace(support=problem.support._replace(inputs=inputs))
 
     @classmethod
-    def reader(cls, config: Settings, notes: Record) -> Callable[[np.ndarray], Rows]:
+    def encoder(cls, config: Config, notes: Record) -> Callable[[np.ndarray], Rows]:
         network = open_network(config)
 
         def read(pixels: np.ndarray) -> Rows:
@@ -93,7 +76,23 @@ class Embedded(Images):
             "features": {name: list(record[name].shape) for name in self._names},
         }
 
-    def tasks(self, config: Settings, splits: Sequence[str] = SPLITS) -> ImageTasks:
+    def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> ImageTasks:
+        return self._tasks(config, splits, self._embed)
+
+    def placeholder_tasks(self, config: Config) -> ImageTasks:
+        def zeros(dataset: ImageDataset, split: str) -> Rows:
+            record = features.layout(self._network, self._side)
+            return {name: np.zeros(dataset.size(split), record[name]) for name in self._names}
+
+        return self._tasks(config, SPLITS, zeros)
+
+    def embedding_call(self) -> Call:
+        """The program that computes the features."""
+        return features.describing_call(self._network, self._side)
+
+    def _tasks(
+        self, config: Config, splits: Sequence[str], embed: Callable[[ImageDataset, str], Rows]
+    ) -> ImageTasks:
         if config.augment != "none":
             raise UserError("Features are computed once, so they take no --augment. Leave it out.")
         needs = {
@@ -101,9 +100,9 @@ class Embedded(Images):
             "classes_per_split": config.ways,
         }
         for name, least in needs.items():
-            if 0 < config[name] < least:
+            if 0 < getattr(config, name) < least:
                 raise UserError(
-                    f"--{name}={config[name]} is too few for {config.ways}-way tasks with "
+                    f"--{name}={getattr(config, name)} is too few for {config.ways}-way tasks with "
                     f"{config.shots} shots and {config.queries} queries. Give --{name}={least}."
                 )
         whole = super().tasks(config, splits)
@@ -111,17 +110,17 @@ class Embedded(Images):
         names = ("ways", "shots", "queries", "seed", "min_ways", "min_shots")
         tasks = FeatureTasks(
             [capped(dataset, *caps) for dataset in whole.datasets],
-            self._embed,
+            embed,
             **{name: getattr(whole, name) for name in names},
         )
         tasks.check(splits)
         return tasks
 
-    def episode_facts(self, config: Settings, split: str) -> list[Any]:
+    def episode_facts(self, config: Config, split: str) -> list[Any]:
         caps = [config.images_per_class, config.classes_per_split]
         return [*super().episode_facts(config, split), caps]
 
-    def fit(self, defaults: Record, run: Settings) -> Record:
+    def fit(self, defaults: Record, run: PartialConfig) -> Record:
         defaults = defaults | {
             "warm_steps": 0,
             "cluster_warm_steps": 0,
@@ -152,11 +151,11 @@ class Embedded(Images):
         return cached_features(self._network, dataset, split, self._side, self._names)
 
 
-def open_network(config: Settings) -> Pretrained:
+def open_network(config: Config) -> Pretrained:
     """The frozen network that settings name, unless its weights are not the ones they ask for."""
-    published, folder = PUBLISHED.get(config.network), config.get("weights")
-    wanted = config.get("weights_sha256") or (published.sha256 if published else "")
-    which = f" whose model.safetensors has the SHA-256 {wanted}" * bool(wanted)
+    published, folder = PUBLISHED.get(config.network), config.weights
+    wanted = config.weights_sha256 or (published.sha256 if published else "")
+    which = f" whose model.safetensors has the SHA-256 {wanted}" if wanted else ""
     if config.network == IN_FOLDER and not folder:
         raise UserError(f"Give the pretrained checkpoint{which} as --network=FOLDER.")
     network = load_pretrained(folder or config.network)
