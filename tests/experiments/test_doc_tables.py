@@ -1,4 +1,5 @@
 import json
+import math
 import pathlib
 import re
 
@@ -74,9 +75,11 @@ def test_seeds_are_combined_and_paired_with_their_own_episodes(tmp_path):
     theirs = [seeded(tmp_path, seed) for seed in (2, 0, 1)]
     keep(tmp_path / "a.json", ours, "tsa-jax train", {"plain": theirs})
     low, high = scipy.stats.ttest_1samp(gaps, 0).confidence_interval()
-    half = f"{(high - low) / 2:.3f}"
+    half = (high - low) / 2
+    # The seeds' scores vary together, as on shared tasks. Their luck cancels in a difference.
+    both = math.hypot(half, read_results(STORED)["ci95"])
     row = "| {a} | {a.against.plain.difference} | {a.seeds.2.mean} |"
-    assert table(tmp_path, row) == f"| 27.478 ± {half} | +2.333 ± {half} | 29.145 |"
+    assert table(tmp_path, row) == f"| 27.478 ± {both:.3f} | +2.333 ± {half:.3f} | 29.145 |"
 
 
 def test_the_share_in_a_domains_own_clusters_outlives_the_episodes(tmp_path):
