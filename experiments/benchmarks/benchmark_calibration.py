@@ -3,13 +3,15 @@
     python -m experiments.benchmarks.benchmark_calibration --data_dir=DIR --output=FILE.json
     python -m experiments.benchmarks.benchmark_calibration --model=RUN --output=FILE.json
 
-The first measures the frozen head. For each domain, its calibration is fitted again on the
-validation classes of the other domains. The second measures a trained model as `predict`
-calibrates it. A share of the labels is shuffled among the examples and among the queries alike.
+The first measures the frozen head as it is shipped. With `--refit`, each domain gets a calibration
+that is fitted on the validation classes of the others. The second measures a trained model as
+`predict` calibrates it. A share of the labels is shuffled among the examples and among the queries
+alike. The record holds the command, so it can be kept in `results/` as it is.
 """
 
 import json
 import pathlib
+import shlex
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -26,10 +28,12 @@ from tsa_jax.learners import calibration, fallback, frozen_head
 from tsa_jax.learners.leave_one_out import SUSPICIOUS
 from tsa_jax.models.pretrained.loading import load_pretrained
 from tsa_jax.recipes import cross_validation, trained
+from tsa_jax.storage.results import FORMAT_VERSION, write_record
 from tsa_jax.training.evaluation import estimate
 from tsa_jax.types import Batch, PyTree, Task, TaskSource
 
 MODEL = flags.DEFINE_string("model", None, "A trained run, in place of the frozen network.")
+REFIT = flags.DEFINE_boolean("refit", False, "Fit the calibration without the measured domain.")
 SPLIT = flags.DEFINE_string("split", "test", "Which classes.")
 EPISODES = flags.DEFINE_integer("episodes", 300, "For each domain and share of shuffled labels.")
 SHOTS = flags.DEFINE_integer("shots", 5, "Examples of each of the 5 classes.")
@@ -91,13 +95,16 @@ def _frozen(weights: np.ndarray, support: Batch, inputs: PyTree) -> tuple[np.nda
 
 def frozen_domains() -> dict[str, Any]:
     network, record = load_pretrained(NETWORK.value), {}
-    domains = [fit_calibration.classes_of(network, name) for name in DATASETS.value]
+    fitted_on = DATASETS.value if REFIT.value else []
+    domains = [fit_calibration.classes_of(network, name) for name in fitted_on]
     groups = list(fit_calibration.answers(domains))
-    weights = np.array(calibration.fitted_weights(domains[0][0].shape[1]))
     for i, name in enumerate(DATASETS.value):
-        weights[0] = fit_calibration.fit_sharpness([x for domain, x in groups if domain != i])
         tasks = fit_calibration.tasks_of(network, name, SPLIT.value, shots=SHOTS.value)
-        record[name] = measure(partial(_frozen, weights.copy()), tasks, np.arange(EPISODES.value))
+        (summaries,) = tasks.features(SPLIT.value).values()
+        weights = np.array(calibration.fitted_weights(summaries.shape[1]))
+        if REFIT.value:
+            weights[0] = fit_calibration.fit_sharpness([x for domain, x in groups if domain != i])
+        record[name] = measure(partial(_frozen, weights), tasks, np.arange(EPISODES.value))
     return record
 
 
@@ -126,12 +133,13 @@ def trained_domains(path: str) -> dict[str, Any]:
 
 def main(argv: list[str]) -> None:
     domains = trained_domains(MODEL.value) if MODEL.value else frozen_domains()
-    about = {"metric": "accuracy", "split": SPLIT.value, "episodes": EPISODES.value}
-    text = json.dumps(about | {"shots": SHOTS.value} | domains, indent=1) + "\n"
+    command = shlex.join(["python", "-m", __spec__.name, *sys.argv[1:]])
+    about = {"format_version": FORMAT_VERSION, "command": command, "metric": "accuracy"}
+    about |= {"split": SPLIT.value, "episodes": EPISODES.value, "shots": SHOTS.value}
     if OUTPUT.value:
-        pathlib.Path(OUTPUT.value).write_text(text)
+        write_record(pathlib.Path(OUTPUT.value), about | domains)
     else:
-        sys.stdout.write(text)
+        print(json.dumps(about | domains, indent=1))
 
 
 if __name__ == "__main__":
