@@ -87,7 +87,7 @@ def measure(tasks: ImageTasks, way: str, repeats: int) -> tuple[int, list[float]
     learner = learners.maml(ConvNet(tasks.ways), tsa_jax.cross_entropy)
     params = tsa_jax.initialize(learner, tasks)
     update = tsa_jax.meta_update(learner._replace(loss=loss), optax.adam(1e-3))
-    meter, pmap = _Meter(_UNTIMED + repeats + 1), parallel.pmap
+    meter, pmap = _Meter(_UNTIMED + repeats + 1), parallel.Program
 
     def counted_pmap(fn: Callable[..., Any], **options: Any) -> Callable[..., Any]:
         return meter.counting(pmap(fn, **options), fn.__name__)
@@ -95,7 +95,7 @@ def measure(tasks: ImageTasks, way: str, repeats: int) -> tuple[int, list[float]
     with (
         mock.patch.dict(os.environ, TSA_JAX_FEED=way),
         mock.patch.object(dispatch, "_AIM_MICROSECONDS", 10**9),
-        mock.patch.object(parallel, "pmap", counted_pmap),
+        mock.patch.object(parallel, "Program", counted_pmap),
         mock.patch.object(parallel, "upload", meter.counting(parallel.upload)),
         mock.patch.object(parallel, "first", meter.timing(parallel.first)),
         target.targeting("tpu"),

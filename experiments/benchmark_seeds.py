@@ -24,7 +24,7 @@ def ratios(method: str) -> np.ndarray:
     update = tsa_jax.meta_update(plan.base, adam)
     if config.clustered:
         update = tsa_jax.cluster_update(plan.base, plan.route(), adam, gather=config.gather)
-        stack = jax.tree.map(lambda x: np.stack([x] * config.clusters), params)
+        stack = jax.tree.map(lambda x: np.stack([x] * int(config.clusters)), params)
         params = Clustered(stack, params, np.zeros((config.clusters, 1), np.float32))
     keys = jax.random.split(jax.random.key(0), config.meta_batch)
 

@@ -43,7 +43,7 @@ SETTINGS = {
     "supervised_flat": Setting(Supervised(filters=32, widening=1), 10, 10, 5),
 }
 TORCH = [f"torch:{v}" for v in ("higher", "autograd", "channels_last", "func", "task_threads")]
-OURS = [f"ours:{v}" for v in ("auto", "cpu", "channels")]
+OURS = [f"ours:{v}" for v in ("auto", "cpu")]
 OURS += [f"ours:{v}{mapped}" for v in ("plain", "pooled", "products") for mapped in ("", "_vmap")]
 _WAYS = ("channels_last", "task_threads", "compile")
 SUPERVISED = ["ours:auto", *(f"torch:{v}" for v in _WAYS)]

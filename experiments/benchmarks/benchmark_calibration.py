@@ -69,7 +69,7 @@ def measure(method: Method, tasks: TaskSource, indices: np.ndarray) -> dict[str,
             figures = {"accuracy": accuracy, "confidence": confidence, "gap": confidence - accuracy}
             rows[name].append(figures | {"true_accuracy": true} | more)
     return {
-        name: {key: estimate([row[key] for row in found])._asdict() for key in found[0]}
+        name: {key: estimate(np.array([row[key] for row in found]))._asdict() for key in found[0]}
         for name, found in rows.items()
     }
 

@@ -41,7 +41,7 @@ def _untrained_model(path: pathlib.Path, frozen_blocks: int) -> pathlib.Path:
     settings |= {"dataset": data, "image_size": _SIZE.value, "frozen_blocks": frozen_blocks}
     plan, kind = presets.resolve(settings)
     params = tsa_jax.initialize(plan.base, kind.tasks(plan.config))
-    model_file.write_model(path, trained.as_stored(params, trained.describe(plan, kind)))
+    model_file.write_model(path, model_file.as_stored(params, trained.describe(plan, kind)))
     return path
 
 

@@ -407,10 +407,12 @@ class PartialConfig(Config):
     classify: bool = False
 
     @classmethod
-    def of(cls, known: Mapping[str, Any], **facts: bool) -> "PartialConfig":
+    def of(
+        cls, known: Mapping[str, Any], *, images: bool = False, classify: bool = False
+    ) -> "PartialConfig":
         """The partial config in which exactly these settings are known."""
         values: dict[str, Any] = {name: check_setting(name, x) for name, x in known.items()}
-        return cls(**values | facts, known=frozenset(known))
+        return cls(**values, known=frozenset(known), images=images, classify=classify)
 
     def knowing(self, **values: Any) -> "PartialConfig":
         """A copy in which these settings are known too."""

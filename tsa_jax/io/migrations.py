@@ -10,7 +10,7 @@ from tsa_jax.core.settings import as_text
 from tsa_jax.io.checkpoints import Checkpoints
 
 # What a stored run without one of these settings had, where that is not the declared default.
-_WHEN_MISSING = {"preset": "paper", "table_format": 1}
+_WHEN_MISSING: dict[str, Any] = {"preset": "paper", "table_format": 1}
 
 # Settings that stored runs and their flags.txt list, but that no longer exist. Each maps to the
 # value that turned it off, or to None if any value can be ignored.

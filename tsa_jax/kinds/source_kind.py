@@ -101,9 +101,13 @@ class OwnSource(TaskKind):
 
     def refuse_seen(self, records: list[Record], splits: Sequence[str]) -> None:
         trained_on = {record.get("train_tasks") for record in records}
+        is_own_data = self.records()[0]["fingerprint"] in [x["fingerprint"] for x in records]
         for split in (split for split in splits if split != "train"):
             if _digest(self.first_tasks[split]) in trained_on:
-                notice(f"The {split} tasks of {self._flag} are the ones that were trained on.")
+                message = f"The {split} tasks of {self._flag} are the ones that were trained on."
+                if not is_own_data:  # A stored run can always be scored again as it was.
+                    raise UserError(f"{message} Give tasks that the model has not seen.")
+                notice(message)
 
     def paper(self, run: PartialConfig) -> Record:
         return {"bn_mode": "support", "inner_lr": 0.05 if self.classify else 0.01}

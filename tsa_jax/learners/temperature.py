@@ -35,7 +35,7 @@ def log_scale(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
     # Each scale stands for the accuracy that it claims, from chance up to 100%.
     claims = jax.lax.cummax(jax.lax.map(mean_confidence, _LOG_SCALES))
-    widths = jnp.gradient(claims)
+    widths = jnp.asarray(jnp.gradient(claims))
     prior = (
         _TRUSTED * jax.nn.softmax(-((_LOG_SCALES / _DOUBT) ** 2) / 2)
         + _CHANCE * (np.arange(len(_LOG_SCALES)) == 0)

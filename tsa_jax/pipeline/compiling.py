@@ -48,7 +48,7 @@ def compile_run(where: Slice, settings: Mapping[str, Any]) -> Record:
     """The costs, on each device, of every program that `run` would spread over the devices."""
     figures: dict[bytes, Record] = {}  # By a hash of the program, since phases share programs.
     programs: dict[str, Record] = {}
-    versions = collections.defaultdict(list)  # The different programs of one name.
+    versions: dict[str, list[bytes]] = collections.defaultdict(list)  # The programs of each name.
     with target.targeting(where.platform, None if where.platform == "cpu" else where.memory):
         config, found = trace_run(where, settings)
         for program in found:

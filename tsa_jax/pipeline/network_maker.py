@@ -107,7 +107,7 @@ class NetworkMaker:
     def _build(self, outputs: int | None) -> Any:
         config, build, named = self._config, self.architecture.build, self._named()
         # A user's `depth` or `features` may mean something else, so settings do not reach them.
-        offered = {"seed": config.seed} if self._own else config.as_dict()
+        offered: dict[str, Any] = {"seed": config.seed} if self._own else config.as_dict()
         offered["compute_dtype"] = compute_dtype(config)
         if "rngs" in named:
             from flax import nnx

@@ -79,7 +79,7 @@ def warm_start(
     """
     options = Options(batch, learning_rate, muon_rate, seed, task_chunk)
     images = LabelledImages(datasets, batch=GROUP, seed=seed)
-    learner, example = _classifier(network, images.num_classes), _first_group(images)
+    learner, example = classifier_of(network, images.num_classes), _first_group(images)
     params = _initialize(learner, example, seed)
     params = _train(learner, params, images, steps, options, checkpoints, log, label, profile)
     weights = grafting.weights_within(params, shapes(network, example)["weights"])
@@ -126,7 +126,7 @@ def warm_clusters(
     images = _cluster_images(tasks, np.asarray(labels), count, seed)
     example = _first_group(images).batch
     like = shapes(network, example)["weights"]
-    classifier = _classifier(network, images.num_classes)
+    classifier = classifier_of(network, images.num_classes)
 
     weights = [grafting.weights_within(row, like) for row in rows]
     params = grafting.insert(_initialize(classifier, example, seed), weights[0])
@@ -145,8 +145,8 @@ def warm_start_calls(
     network: Network, datasets: Sequence[ImageDataset], options: Options
 ) -> list[Call]:
     """The programs that `warm_start` would run."""
-    images = LabelledImages(datasets, batch=GROUP, seed=options.seed)
-    learner, example = _classifier(network, images.num_classes), _first_group(images)
+    images: Any = LabelledImages(datasets, batch=GROUP, seed=options.seed)
+    learner, example = classifier_of(network, images.num_classes), _first_group(images)
     params = jax.eval_shape(learner.init, jax.random.key(0), example)
     weights = placeholders(shapes(network, example)["weights"])
     step = dispatch.step_call(_update(learner, options), params, images, options.batch // GROUP)
@@ -158,8 +158,8 @@ def warm_clusters_calls(
 ) -> list[Call]:
     """The programs that `warm_clusters` would run."""
     count = int(labels.max()) + 1
-    images = _cluster_images(tasks, labels, count, options.seed)
-    classifier, example = _classifier(network, images.num_classes), _first_group(images).batch
+    images: Any = _cluster_images(tasks, labels, count, options.seed)
+    classifier, example = classifier_of(network, images.num_classes), _first_group(images).batch
     params = jax.eval_shape(classifier.init, jax.random.key(0), example)
     weights = placeholders(shapes(network, example)["weights"])
     params = params if share_weights else {"shared": params, "own": [weights] * count}
@@ -192,7 +192,7 @@ def optimizer(learning_rate: float, muon_rate: float) -> optax.GradientTransform
     return muon(muon_rate, adamw) if muon_rate else adamw
 
 
-def _classifier(network: Network, classes: int) -> Learner:
+def classifier_of(network: Network, classes: int) -> Learner:
     """A learner that does not adapt. A `Padded` group competes among its own `classes` only."""
     model = as_model(network(classes))
 

@@ -39,11 +39,10 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
         return predict_images.by_pretrained(values.network or DEFAULT, values, arguments, wanted)
     _refuse(values, predict_images.WITH_NONE, "is for images, without --workdir and --model")
     runtime.prepare(spread=False, lean=True)
-    options = command.code(values) | {
-        "bn_mode": values.bn_mode,
-        "allow_edits": bool(values.allow_edits),
-    }
-    model = predictor.load(source, **options)
+    allow_edits = bool(values.allow_edits)
+    model = predictor.load(
+        source, bn_mode=values.bn_mode, allow_edits=allow_edits, **command.code(values)
+    )
     _BY_KIND.get(model.kind.name, predict_images.by_model)(model, values, arguments, wanted)
 
 

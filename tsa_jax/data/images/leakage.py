@@ -18,6 +18,11 @@ class Overlap(NamedTuple):
     seen: int
     checked: int
 
+    @property
+    def is_copy(self) -> bool:
+        """Whether the class is mostly training images, and does not just hold a few strays."""
+        return self.seen > max(1, self.checked / 2)
+
 
 def digests(dataset: ImageDataset) -> str:
     """The hashes of the training images, in base 64. The smallest `KEPT` are a fair sample."""

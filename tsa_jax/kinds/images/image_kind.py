@@ -53,7 +53,7 @@ class Images(TaskKind):
         size = given.get("image_size") or _default_size(specs, given)
         # A class split is sized by the ways of training, so that it stays the same.
         ways = trained["config"]["ways"] if trained else given.ways
-        where = {"data_dir": given.data_dir, "image_size": size, "min_classes": ways}
+        where: Record = {"data_dir": given.data_dir, "image_size": size, "min_classes": ways}
         where |= {name: given.get(name) or None for name in ("class_depth", "bit_depth")}
         where["all_test"] = given.all_test
         self.labelled = tuple(found for spec in specs for found in load_dataset(spec, **where))
@@ -116,7 +116,7 @@ class Images(TaskKind):
         return scores._replace(details=scores.details | {"task": title})
 
     def episode_facts(self, config: Config, split: str) -> list[Any]:
-        shape = [config.ways, config.shots, config.queries, config.image_size]
+        shape: list[Any] = [config.ways, config.shots, config.queries, config.image_size]
         if config.min_ways or config.min_shots or self._seed not in (None, config.seed):
             shape += [config.min_ways, config.min_shots, self._seed]
         return [[dataset.fingerprint for dataset in self.labelled], shape]
@@ -139,6 +139,16 @@ class Images(TaskKind):
                 f"{some(others)} holds any of them is not checked."
             )
 
+    def check_splits(self) -> None:
+        for trained_on, dataset in itertools.product(self.labelled, repeat=2):
+            found = leakage.overlaps(leakage.digests(trained_on), dataset, "test")
+            if copies := sorted(x.name for x in found if x.is_copy):
+                raise UserError(
+                    f"The test split of {dataset.name} holds classes that are mostly copies of "
+                    f"training images of {trained_on.name}, so their score would mean nothing: "
+                    f"{some(copies)}. Remove one copy of each."
+                )
+
     def _compare(self, records: list[Record], splits: Sequence[str]) -> None:
         """Refuses classes that were trained on, known by name or content, and tells of strays."""
         known = [record["fingerprint"] for record in records]
@@ -147,7 +157,7 @@ class Images(TaskKind):
             if dataset.fingerprint == record["fingerprint"]:
                 continue  # Reading it has told of any copies among its splits.
             found = list(leakage.overlaps(record.get("train_images", ""), dataset, split))
-            same = {x.name for x in found if x.seen > max(1, x.checked / 2)}
+            same = {x.name for x in found if x.is_copy}
             if dataset.name == record["name"]:
                 same |= set(dataset.classes(split)).intersection(record["train"])
             if same and dataset.fingerprint not in known:  # A run's own data can always be scored.

@@ -28,7 +28,7 @@ def _update(variant: str, problem: Supervised, optimizer: optax.GradientTransfor
     def network(outputs: int | None) -> ConvNet:
         return ConvNet(outputs, problem.filters, 4, "mean", True, dtype, widening=problem.widening)
 
-    return meta_update(supervised.classifier(network, CLASSES), optimizer)
+    return meta_update(supervised.classifier_of(network, CLASSES), optimizer)
 
 
 def meta_gradient(variant: str, problem: Supervised, batch: Groups) -> Weights:
