@@ -12,7 +12,7 @@ import pytest
 
 from tsa_jax import Checkpoints, UserError
 from tsa_jax.io import checkpoints
-from tsa_jax.io.cache_lock import alone
+from tsa_jax.io.locks import cache_lock
 from tsa_jax.io.workdir import Workdir
 
 
@@ -79,7 +79,7 @@ def test_without_file_locks_a_live_run_keeps_its_workdir_and_a_killed_does_not(
 
 def test_without_file_locks_processes_still_take_turns_at_the_cache(tmp_path, monkeypatch):
     def fill(name):
-        with alone(tmp_path / "images.bin", name):
+        with cache_lock(tmp_path / "images.bin", name):
             order.append(name)
             time.sleep(0.3)
             order.append(name)

@@ -12,7 +12,7 @@ import numpy as np
 from tsa_jax.core import parallel
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
-from tsa_jax.io import lease, model_file
+from tsa_jax.io import locks, model_file
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.io.files import as_path, is_url, remove_tree, write_atomically
 from tsa_jax.io.flag_file import flag_file
@@ -94,7 +94,7 @@ class Workdir:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"--workdir must be a directory, and {self.path} is a file.")
         try:
-            self._lock(stack)
+            stack.enter_context(locks.acquire(self.path / ".lock", self.path))
         except OSError as error:
             raise UserError(
                 f"Cannot write to {self.path}: {error.strerror}. Use another --workdir."
@@ -120,23 +120,6 @@ class Workdir:
                 draft.unlink()
         if not (self.path / RESULTS).exists():
             self._metrics = stack.enter_context(contextlib.closing(MetricsLog(self.path)))
-
-    def _lock(self, stack: contextlib.ExitStack) -> None:
-        import filelock
-
-        if not is_url(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            # A soft lock would outlive a run that was killed on another host.
-            lock = filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False)
-            try:
-                stack.enter_context(lock)
-                return
-            except filelock.Timeout:
-                raise lease.Taken(self.path) from None
-            except OSError as error:
-                if error.errno not in lease.NO_LOCKS:
-                    raise
-        stack.enter_context(lease.held(self.path))
 
     def _flush(self) -> None:
         parallel.from_leader(lambda: self._metrics.flush() if self._metrics else None)

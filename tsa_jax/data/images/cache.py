@@ -22,8 +22,8 @@ from tsa_jax.data.images.dataset import StoredClass
 from tsa_jax.data.images.examples import Contents, Example, decode_all
 from tsa_jax.data.images.image_files import has_image_name
 from tsa_jax.data.readers import trees
-from tsa_jax.io.cache_lock import alone
 from tsa_jax.io.files import cache_root
+from tsa_jax.io.locks import cache_lock
 
 _VERSION = 3  # Raise it when the layout, or the pixels that a source decodes to, change.
 _READ_BYTES = 1 << 18
@@ -62,8 +62,7 @@ def cached(
     if decoded := _open(path, stamp):
         return decoded
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with alone(path, name):
+        with cache_lock(path, name):
             if decoded := _open(path, stamp):
                 return decoded
             with contextlib.ExitStack() as stack:

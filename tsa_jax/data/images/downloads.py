@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, reason
 from tsa_jax.data.images.benchmarks import Download
-from tsa_jax.io.cache_lock import alone
 from tsa_jax.io.files import cache_root
+from tsa_jax.io.locks import cache_lock
 
 
 def offline() -> bool:
@@ -25,8 +25,7 @@ def fetch(downloads: Sequence[Download], remedy: str) -> list[pathlib.Path]:
     """Downloads what is missing. A file gets its name only once its checksum is right."""
     for download in downloads:
         if not (path := destination(download)).exists():
-            cache_root().mkdir(parents=True, exist_ok=True)
-            with alone(path.parent, path.name):
+            with cache_lock(path.parent, path.name):
                 if not path.exists():
                     _retrieve(download, path, remedy)
     return [destination(download) for download in downloads]
