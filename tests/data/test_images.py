@@ -7,7 +7,7 @@ from PIL import Image
 
 from tests.data.helpers import PIXELS, encode, layout, write, zipped
 from tsa_jax.core.errors import UserError
-from tsa_jax.data.images.image_files import decode_image, list_images, to_pixels
+from tsa_jax.data.images.image_files import decode_image, list_images
 from tsa_jax.data.readers.support import decode_support, support_examples
 
 RED, GREY, WHITE = (255, 0, 0), (128, 128, 128), (255, 255, 255)
@@ -66,7 +66,7 @@ def test_files_arrays_and_pillow_images_agree():
     expected = np.asarray(Image.fromarray(image).resize((8, 8), Image.Resampling.LANCZOS))
     np.testing.assert_array_equal(decode_image(encode(image), 8), expected)
     for same in (image, Image.fromarray(image), image / 255, image.astype(np.uint16) * 257):
-        np.testing.assert_array_equal(to_pixels(same, 8), expected)
+        np.testing.assert_array_equal(decode_image(same, 8), expected)
 
 
 def claiming(width, height):

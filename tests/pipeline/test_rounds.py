@@ -102,7 +102,7 @@ def test_devices_gather_the_batches_that_the_host_samples(setting, monkeypatch):
     monkeypatch.setenv("TSA_JAX_FEED", "resident")
     tasks, indices = setting[2], np.arange(jax.local_device_count())[:, None]
     classes = tasks.classes("train", np.arange(8))
-    images = ClusterImages(tasks.datasets, classes, LABELS, np.ones(3), batch=4)
+    images = ClusterImages(tasks.datasets, classes, LABELS, batch=4)
     feed, expected = Feed(images, "train"), images.sample("train", indices[:, 0])
     assert feed.way == "resident" and set(expected.cluster) == {0, 1}
     assert_trees_equal(jax.tree.map(lambda x: np.asarray(x)[:, 0], feed(indices)), expected)

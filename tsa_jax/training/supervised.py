@@ -123,7 +123,7 @@ def warm_clusters(
     options = Options(batch, learning_rate, muon_rate, seed, task_chunk)
     count = len(jax.tree.leaves(starts)[0])
     rows = [jax.tree.map(lambda stack, i=i: stack[i], starts) for i in range(count)]
-    images = _cluster_images(tasks, np.asarray(labels), count, seed)
+    images = _cluster_images(tasks, np.asarray(labels), seed)
     example = _first_group(images).batch
     like = shapes(network, example)["weights"]
     classifier = classifier_of(network, images.num_classes)
@@ -158,7 +158,7 @@ def warm_clusters_calls(
 ) -> list[Call]:
     """The programs that `warm_clusters` would run."""
     count = int(labels.max()) + 1
-    images: Any = _cluster_images(tasks, labels, count, options.seed)
+    images: Any = _cluster_images(tasks, labels, options.seed)
     classifier, example = classifier_of(network, images.num_classes), _first_group(images).batch
     params = jax.eval_shape(classifier.init, jax.random.key(0), example)
     weights = placeholders(shapes(network, example)["weights"])
@@ -227,12 +227,9 @@ def _by_cluster(classifier: Learner, share_weights: bool) -> Learner:
     return classifier._replace(loss=loss)
 
 
-def _cluster_images(tasks: ImageTasks, labels: np.ndarray, count: int, seed: int) -> ClusterImages:
-    classes, sizes = (
-        tasks.classes("train", np.arange(len(labels))),
-        np.bincount(labels, None, count),
-    )
-    return ClusterImages(tasks.datasets, classes, labels, sizes, batch=GROUP, seed=seed)
+def _cluster_images(tasks: ImageTasks, labels: np.ndarray, seed: int) -> ClusterImages:
+    classes = tasks.classes("train", np.arange(len(labels)))
+    return ClusterImages(tasks.datasets, classes, labels, batch=GROUP, seed=seed)
 
 
 def _first_group(images: Any) -> Any:

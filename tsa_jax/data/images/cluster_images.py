@@ -42,21 +42,19 @@ class ClusterImages:
         datasets: Sequence[ImageDataset],
         classes: np.ndarray,
         labels: np.ndarray,
-        shares: np.ndarray,
         *,
         batch: int,
         seed: int = 0,
     ) -> None:
-        every = np.unique(classes[classes >= 0])
+        every, sizes = np.unique(classes[classes >= 0]), np.bincount(labels)
         self.num_classes = len(every)
         self.pools: dict[int, PooledImages] = {}
-        self._has = np.zeros((len(shares), len(every)), bool)
+        self._has = np.zeros((len(sizes), len(every)), bool)
         for cluster in np.unique(labels).tolist():
             own = classes[labels == cluster]
             self.pools[cluster] = PooledImages(datasets, own, batch=batch, seed=seed)
             self._has[cluster] = np.isin(every, own)
-        ends = np.cumsum(np.where(self._has.any(1), shares, 0))
-        self._ends = ends / ends[-1]
+        self._ends = np.cumsum(sizes) / len(labels)
 
     def sample(self, split: str, indices: np.ndarray) -> PyTree:
         """A `Routed` of float32 inputs `[len(indices), batch, size, size, 3]` and int32 labels."""

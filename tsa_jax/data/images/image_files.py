@@ -99,9 +99,6 @@ def decode_image(
     return _told(square(source, size, name, bits), name)
 
 
-to_pixels = decode_image
-
-
 def square(source: Any, size: int, name: str, bits: int | None) -> Picture:
     """The pixels of `decode_image`, with what they lost returned and not yet told."""
     from PIL import Image
