@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, some
-from tsa_jax.data.images import cache, downloads
+from tsa_jax.data.images import benchmarks, cache
 from tsa_jax.data.images.benchmarks import (
     BENCHMARKS,
     CIFAR_FS_HELD_OUT,
@@ -75,7 +75,7 @@ def load_dataset(
     folders.check_class_depth(class_depth)
     reading = _Reading(size, min_classes, class_depth, bit_depth, all_test)
     folder = pathlib.Path(data_dir).expanduser()
-    download = download and not downloads.offline()
+    download = download and not benchmarks.offline()
     if name := _standard_name(spec):
         parts = MIXTURES.get(name, (name,))
         found = [_find_benchmark(part, folder, download) for part in parts]
@@ -96,7 +96,7 @@ def natural_size(spec: PathLike) -> int:
 def survey(spec: PathLike, data_dir: PathLike, class_depth: int | None = None) -> Survey:
     """Measures a few of the images of a dataset that is not a standard one."""
     folders.check_class_depth(class_depth)
-    _, path = _find_own(spec, pathlib.Path(data_dir).expanduser(), not downloads.offline())
+    _, path = _find_own(spec, pathlib.Path(data_dir).expanduser(), not benchmarks.offline())
     with contextlib.ExitStack() as stack:
         return measure(layouts.read([path], class_depth, stack))
 
@@ -180,12 +180,12 @@ def _find_benchmark(name: str, data_dir: pathlib.Path, download: bool) -> list[p
     benchmark = BENCHMARKS[name]
     if sources := _find_local(benchmark, pathlib.Path(os.path.abspath(data_dir))):
         return sources
-    fetched = [downloads.destination(file) for file in benchmark.downloads]
+    fetched = [benchmarks.download_path(file) for file in benchmark.downloads]
     if fetched and all(path.exists() for path in fetched):
         return fetched
     remedy = f"Put {benchmark.wanted} in {data_dir}, or set --data_dir to where you keep it."
     if fetched and download:
-        return downloads.fetch(benchmark.downloads, remedy)
+        return benchmarks.fetch(benchmark.downloads, remedy)
     why = "downloads are off" if fetched else "it cannot be downloaded automatically"
     raise UserError(f"{name} was not found, and {why}. {remedy}")
 

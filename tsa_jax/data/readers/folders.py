@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import counted, some
-from tsa_jax.data.images.examples import Example
+from tsa_jax.data.images.examples import Contents, Example
 from tsa_jax.data.images.image_files import hidden_images, is_image
+from tsa_jax.data.images.splits import UNSPLIT, check_disjoint, split_named, split_titled
 from tsa_jax.data.readers import archives
 from tsa_jax.data.readers.trees import File, Parts, Tree
 
@@ -101,3 +102,38 @@ def left_out(tree: Tree, images: Images, used: Iterable[Example]) -> tuple[str, 
     if packed:
         notices.append(f"Left out archives: {some(packed, 3)}. Unpack any that you want used.")
     return (*notices, *hidden_images(tree))
+
+
+def split_folders(images: Images) -> dict[Parts, str]:
+    """The folders that are splits. A class may be called `train` too, but holds no classes."""
+    root = unwrap(images)
+    nested = {name: s for name in children(images, root, 2) if (s := split_titled(name))}
+    if len(nested) < 2 and not all(map(split_named, children(images, root))):
+        return {}
+    return {(*root, name): split for name, split in sorted(nested.items())}
+
+
+def read(tree: Tree, images: Images, depth: int | None) -> Contents:
+    roots, levels = split_folders(images), depth or 1
+    if not roots:
+        root = unwrap(images, depth=levels)
+        names = children(images, root)
+        if names and all(map(split_named, names)):
+            raise UserError(
+                f"{tree.name} has split folders but no class folders in them. Arrange the images "
+                "as <split>/<class>/<image>, or give a CSV of paths and labels."
+            )
+        # Classes in a lone `test/` are all for testing. Those in a lone `train/` are to be split.
+        inner = next(filter(None, map(split_titled, reversed(root))), "train")
+        roots = {root: UNSPLIT if inner == "train" else inner}
+    labels: dict[Parts, str] = {}
+    examples = []
+    for root, split in roots.items():
+        if split and children(images, root) == {root[-1]}:  # train.zip holding train/
+            root = unwrap(images, root, levels)
+        found = classes_in(tree, images, root, levels)
+        labels |= found
+        examples += [Example(split, name, images[p], images[p].name) for p, name in found.items()]
+    check_disjoint(tree.name, {(example.split, example.label) for example in examples})
+    notices = (*left_out(tree, images, examples), *merged(labels, depth))
+    return Contents(examples, len(examples), notices)

@@ -3,18 +3,17 @@
 import contextlib
 import os
 import pathlib
+import re
 from collections.abc import Sequence
 
 from tsa_jax.core.errors import UserError
-from tsa_jax.data.images.examples import Contents
+from tsa_jax.data.images.examples import Contents, Example
 from tsa_jax.data.images.image_files import has_image_name
 from tsa_jax.data.images.splits import split_named
 from tsa_jax.data.readers import (
     archives,
-    class_folders,
     csv_labels,
     folders,
-    omniglot,
     packed,
     split_lists,
     tfds,
@@ -24,6 +23,14 @@ from tsa_jax.data.readers.folders import Images
 from tsa_jax.data.readers.trees import Tree
 
 _STRAY_IMAGES = 5  # A release that is packed in arrays or archives may come with a few previews.
+
+# The alphabets that Vinyals et al. (2016) hold out.
+_OMNIGLOT_VAL = {"Armenian", "Bengali", "Early_Aramaic", "Hebrew", "Mkhedruli_(Georgian)"}
+_OMNIGLOT_TEST = {
+    *("Kannada", "Keble", "Malayalam", "Manipuri", "Mongolian", "Old_Church_Slavonic_(Cyrillic)"),
+    *("Oriya", "Sylheti", "Syriac_(Serto)", "Tengwar", "Tibetan", "ULOG"),
+}
+_OMNIGLOT_CHARACTER = re.compile(r"character\d\d")
 
 
 def read(
@@ -48,15 +55,15 @@ def read(
         images = folders.images_in(tree)
         if len(images) <= _STRAY_IMAGES and (contents := packed.read(tree)):
             return contents
-    if contents := omniglot.read(tree, images):
+    if contents := _read_omniglot(tree, images):
         return contents
-    if class_folders.split_folders(images):  # Lists and CSVs beside these are what made them.
-        return class_folders.read(tree, images, depth)
+    if folders.split_folders(images):  # Lists and CSVs beside these are what made them.
+        return folders.read(tree, images, depth)
     if contents := split_lists.read(tree, images, depth, split_lists.SUFFIXES):
         return contents
     contents = _tables(tree, images) or split_lists.read(tree, images, depth, csv_labels.SUFFIXES)
     if not contents:
-        contents = class_folders.read(tree, images, depth)
+        contents = folders.read(tree, images, depth)
         contents = contents._replace(notices=(*contents.notices, *csv_labels.unused(tree, set())))
     if any(example.split for example in contents.examples):
         return contents
@@ -100,3 +107,25 @@ def _tables(tree: Tree, images: Images) -> Contents | None:
         "recognised. Give it the header path,label, or put the images in class folders. For a "
         "table of tasks, give --task_column and --target_column."
     )
+
+
+def _omniglot_split(alphabet: str, character: str) -> str:
+    if alphabet in _OMNIGLOT_TEST or (alphabet == "Gurmukhi" and character >= "character42"):
+        return "test"
+    return "val" if alphabet in _OMNIGLOT_VAL else "train"
+
+
+def _read_omniglot(tree: Tree, images: Images) -> Contents | None:
+    drawings = [
+        parts for parts in images if len(parts) > 2 and _OMNIGLOT_CHARACTER.fullmatch(parts[-2])
+    ]
+    if not any(parts[-3] in _OMNIGLOT_VAL | _OMNIGLOT_TEST for parts in drawings):
+        return None
+    # The publisher's repository repeats some alphabets in its `small` sets.
+    unique = {parts[-3:]: images[parts] for parts in reversed(drawings)}
+    examples = [
+        Example(_omniglot_split(alphabet, character), f"{alphabet}/{character}", file, file.name)
+        for (alphabet, character, _), file in sorted(unique.items())
+    ]
+    notices = folders.left_out(tree, images, examples)
+    return Contents(examples, len(examples), notices, rotations=True)

@@ -14,14 +14,16 @@ from typing import Any, NamedTuple
 from tsa_jax.core.config import TABLE_FORMAT
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, reason, some
-from tsa_jax.data.readers import grids, workbooks
+from tsa_jax.data.readers import grids
 from tsa_jax.data.readers.grids import Frame
 from tsa_jax.io.text import decode_text
 
 Series = Any
 
 PARQUET = (".parquet", ".pq")
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET, *workbooks.SUFFIXES)
+WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *PARQUET, *WORKBOOKS)
+_EXACT_INTEGERS = 2**53  # A workbook stores every number as a float64.
 
 
 class Sheet(NamedTuple):
@@ -108,9 +110,9 @@ def _from_file(path: pathlib.Path, scorer: grids.Scorer) -> Sheet:
     suffix = path.suffix.lower()
     if suffix == ".numbers":
         raise UserError(f"{path} is a Numbers file. Export it to Excel or CSV, and give that file.")
-    if suffix in workbooks.SUFFIXES:
+    if suffix in WORKBOOKS:
         with _reading(path, "a workbook"):
-            grid = workbooks.read_grid(path, scorer)
+            grid = _workbook_grid(path, scorer)
         cells = _under_header(grid, str(path))
         cells = cells.map(lambda cell: None if cell == "" else cell)
         return Sheet(cells.convert_dtypes(), str(path))
@@ -157,3 +159,53 @@ def _under_header(grid: Frame, name: str) -> Frame:
     if nameless := [i + 1 for i in cells if header[i] == "" and (cells[i] != "").any()]:
         notice(f"{name}: left out the columns with no name, which are number {some(nameless)}.")
     return cells.loc[:, header != ""].set_axis([str(x) for x in header[header != ""]], axis=1)
+
+
+def _workbook_grid(path: pathlib.Path, scorer: grids.Scorer) -> Frame:
+    """The cells from the header on, of the sheet with the best header. They keep their types."""
+    import pandas as pd
+
+    with pd.ExcelFile(path, engine="calamine") as workbook:
+        sheets = pd.read_excel(
+            workbook, sheet_name=None, header=None, dtype=object, na_filter=False
+        )
+        title, above = _choose_worksheet(sheets, str(path), scorer)
+        merged = []
+        if path.suffix.lower() != ".ods":  # Its merged cells cannot be read.
+            sheet = workbook.book.get_sheet_by_name(title, load_merged_cells=True)
+            merged = sheet.merged_cell_ranges
+    cells = sheets[title].to_numpy(object, copy=True)
+    for (top, left), (bottom, _) in merged:  # A cell that is merged over rows belongs to them all.
+        if above < top < len(cells) and left < cells.shape[1]:
+            cells[top : bottom + 1, left] = cells[top, left]
+    rows = [[_clean_cell(cell) for cell in row] for row in cells[above:]]
+    return pd.DataFrame(rows, range(above + 1, len(cells) + 1), dtype=object)
+
+
+def _choose_worksheet(sheets: dict[str, Frame], name: str, scorer: grids.Scorer) -> tuple[str, int]:
+    """The title of the sheet that holds the table, and the number of rows above its header."""
+    headers = {
+        title: grids.find_header(sheet.head(grids.HEADER_ROWS).to_numpy().tolist(), scorer)
+        for title, sheet in sheets.items()
+        if not sheet.empty
+    }
+    if not headers:
+        raise UserError(f"{name} is empty.")
+    best = max(header.score for header in headers.values())
+    title, *equals = (title for title, header in headers.items() if header.score == best)
+    if best[0]:  # Some of the expected columns were found.
+        if equals:
+            raise UserError(
+                f"{name} has a table on each of the sheets {some(map(repr, [title, *equals]))}. "
+                "Put all the rows on one sheet, or save the one that you mean as its own file."
+            )
+        if others := [x for x in headers if x != title and headers[x].score[0] == best[0]]:
+            notice(f"{name}: read the sheet {title!r}, and not {some(map(repr, others))}.")
+    return title, headers[title].above
+
+
+def _clean_cell(cell: Any) -> Any:
+    """A cell without padding, and without digits that the workbook never stored."""
+    if isinstance(cell, int) and abs(cell) > _EXACT_INTEGERS:
+        return repr(float(cell))
+    return cell.strip() if isinstance(cell, str) else cell

@@ -14,7 +14,7 @@ from tsa_jax.data.images import copies
 from tsa_jax.data.images.examples import Example, decode_all
 from tsa_jax.data.images.splits import UNSPLIT, split_named
 from tsa_jax.data.images.spool import Spool
-from tsa_jax.data.readers import archives, class_folders, folders, trees
+from tsa_jax.data.readers import archives, folders, trees
 
 
 class Support(NamedTuple):
@@ -53,9 +53,7 @@ def support_examples(
         images = folders.images_in(tree)
         root = folders.unwrap(images, depth=depth or 1)
         inner = sorted(folders.children(images, root))
-        parts = [
-            folder[-1] for folder in class_folders.split_folders(images) if folder[:-1] == root
-        ]
+        parts = [folder[-1] for folder in folders.split_folders(images) if folder[:-1] == root]
         if parts or (len(inner) > 1 and all(map(split_named, inner))):
             raise UserError(
                 f"{path} holds the splits {some(parts or inner)}, where classes were expected. "

@@ -16,8 +16,7 @@ from tsa_jax.core.losses import cross_entropy, mean_squared_error
 from tsa_jax.core.notices import notice, some
 from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Padded, TaskSource
-from tsa_jax.data.readers import workbooks
-from tsa_jax.data.readers.spreadsheets import PARQUET, is_frame, read_sheet
+from tsa_jax.data.readers.spreadsheets import PARQUET, WORKBOOKS, is_frame, read_sheet
 from tsa_jax.data.tables.encoding import Encoding
 from tsa_jax.data.tables.table_episodes import Fold, TableTasks, known_rows, split_tasks
 from tsa_jax.kinds.kind import SPLITS, Contender, Problem, Record, Scores, TaskKind
@@ -32,7 +31,7 @@ NOTES_VERSION = 2
 _FEW_TASKS, _FOLDS = 300, 5
 _ROWS_A_STEP, _STEPS = 50, (300, 3000)  # Longer training learns a small table by heart.
 _UNGUESSABLE_BITS = 64
-_ONLY_FOR_TABLES = (*PARQUET, *workbooks.SUFFIXES, ".csv.gz", ".tsv.gz")  # A CSV may list images.
+_ONLY_FOR_TABLES = (*PARQUET, *WORKBOOKS, ".csv.gz", ".tsv.gz")  # A CSV may list images.
 _READING = ("ignore_columns", "categorical_columns", "order_column", "target_type")
 _log = logging.getLogger(__name__)
 

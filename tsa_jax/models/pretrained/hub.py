@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, reason
-from tsa_jax.data.images.downloads import offline
+from tsa_jax.data.images.benchmarks import offline
 
 FILES = ("config.json", "model.safetensors")
 IN_FOLDER = "pretrained"  # What a run calls the network in the folder `--weights`.
