@@ -34,7 +34,7 @@ from tsa_jax.training import dispatch, feed
 _DATASET = flags.DEFINE_string("dataset", "cifar_fs", "A name or a path.")
 _DATA_DIR = flags.DEFINE_string("data_dir", "data", "Where named datasets are.")
 _SHOTS = flags.DEFINE_integer("shots", 1, "Of 5 ways, with 15 queries.", lower_bound=1)
-_FEEDS = flags.DEFINE_list("feeds", list(feed.WAYS), "The ways of feeding to measure.")
+_FEEDS = flags.DEFINE_list("feeds", list(feed.MODES), "The ways of feeding to measure.")
 _AUGMENT = flags.DEFINE_list("augment", ["none", "full"], "The augmentations to measure.")
 _REPEATS = flags.DEFINE_integer("repeats", 5, "Timed blocks of each.", lower_bound=1)
 _IDLE = flags.DEFINE_bool("idle", False, "The devices skip the steps, and leave the caches warm.")

@@ -20,8 +20,8 @@ def tags(inputs):
 
 
 def test_distinct_draws_every_ordering_equally_often():
-    picks = draws.distinct(draws.keys(np.arange(24_000), "test"), 4, 3)
-    counts = collections.Counter(map(tuple, picks.tolist()))
+    values = draws.distinct(draws.keys(np.arange(24_000), "test"), 4, 3)
+    counts = collections.Counter(map(tuple, values.tolist()))
     assert len(counts) == 24 and all(len(set(ordering)) == 3 for ordering in counts)
     assert min(counts.values()) > 880 and max(counts.values()) < 1120  # Four deviations.
 

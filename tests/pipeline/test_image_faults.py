@@ -81,8 +81,8 @@ def test_a_sample_of_digests_still_finds_a_copy(monkeypatch):
     first = dataset_from_arrays(images, np.arange(1500) // 100, image_size=4)
     stored = leakage.digests(first)
     found = list(leakage.overlaps(stored, first, "train"))
-    assert len(found) == len(first.classes("train")) and sum(x.seen for x in found) == 100
-    assert all(x.seen == x.checked for x in found)
+    assert len(found) == len(first.classes("train")) and sum(x.leaked for x in found) == 100
+    assert all(x.leaked == x.checked for x in found)
     assert not list(leakage.overlaps(stored, first, "test"))
 
 

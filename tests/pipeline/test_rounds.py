@@ -104,7 +104,7 @@ def test_devices_gather_the_batches_that_the_host_samples(setting, monkeypatch):
     classes = tasks.classes("train", np.arange(8))
     images = ClusterImages(tasks.datasets, classes, LABELS, batch=4)
     feed, expected = Feed(images, "train"), images.sample("train", indices[:, 0])
-    assert feed.way == "resident" and set(expected.cluster) == {0, 1}
+    assert feed.mode == "resident" and set(expected.cluster) == {0, 1}
     assert_trees_equal(jax.tree.map(lambda x: np.asarray(x)[:, 0], feed(indices)), expected)
 
 

@@ -1,4 +1,4 @@
-"""Every way of feeding gives the tasks of `sample`, which are those of the first release."""
+"""Every feed mode gives the tasks of `sample`, which are those of the first release."""
 
 import dataclasses
 import gc
@@ -12,7 +12,7 @@ from tsa_jax.core import parallel
 from tsa_jax.core.errors import UserError
 from tsa_jax.data import ImageTasks
 from tsa_jax.data.images.dataset import StoredClass, assemble
-from tsa_jax.data.images.episode_indices import Pixels
+from tsa_jax.data.images.episode_indices import ImageTransform
 from tsa_jax.data.images.feature_episodes import FeatureTasks
 from tsa_jax.data.images.labelled_batches import LabelledImages, PooledImages
 from tsa_jax.training import batches, feed, memory
@@ -85,31 +85,33 @@ def test_the_tasks_are_the_released_ones(name):
 
 
 @pytest.mark.parametrize(
-    ("way", "name"),
+    ("mode", "name"),
     [*(("resident", name) for name in SOURCES), ("streamed", "full"), ("streamed", "features")],
 )
-def test_devices_gather_exactly_what_the_host_samples(monkeypatch, way, name):
-    monkeypatch.setenv("TSA_JAX_FEED", way)
+def test_devices_gather_exactly_what_the_host_samples(monkeypatch, mode, name):
+    monkeypatch.setenv("TSA_JAX_FEED", mode)
     source = feed.Feed(*SOURCES[name])
-    assert source.way == way
+    assert source.mode == mode
     found, expected = jax.device_get(source(INDICES)), batches.build(*SOURCES[name], INDICES)
     jax.tree.map(lambda x, y: np.testing.assert_array_equal(x, y, strict=True), found, expected)
 
 
-def test_the_moves_of_large_images_fit_their_type():
-    pixels = Pixels(512, 64)
-    moves = pixels.unmoved((1,))
-    moves[:] = largest = pixels.move(np.array([1]), np.array([True]), 128, 128, reflect=True)
-    assert moves == largest > 2**16
+def test_the_augment_codes_of_large_images_fit_their_type():
+    pixels = ImageTransform(512, 64)
+    augment_codes = pixels.empty_codes((1,))
+    augment_codes[:] = largest = pixels.encode(
+        np.array([1]), np.array([True]), 128, 128, reflect=True
+    )
+    assert augment_codes == largest > 2**16
 
 
 def test_an_accelerator_holds_a_split_that_fits_and_is_streamed_a_larger_one(monkeypatch):
     tasks, size = SOURCES["none"][0], DATASETS[0].size("train") * 16 * 16 * 3
-    assert feed.Feed(tasks, "train").way == "host"
+    assert feed.Feed(tasks, "train").mode == "host"
     monkeypatch.setattr(feed.target, "platform", lambda: "tpu")
-    for have, way in ((8 * size, "resident"), (8 * size - 1, "streamed")):
+    for have, mode in ((8 * size, "resident"), (8 * size - 1, "streamed")):
         monkeypatch.setattr(memory, "on_device", lambda have=have: have)
-        assert feed.Feed(tasks, "train").way == way
+        assert feed.Feed(tasks, "train").mode == mode
 
 
 def test_a_source_that_samples_its_own_way_is_asked(monkeypatch):
@@ -143,7 +145,7 @@ def test_a_split_is_uploaded_once_for_all_sources_and_freed_with_its_dataset(mon
     assert len(feed._held) == 1
 
 
-def test_an_unknown_way_is_refused(monkeypatch):
+def test_an_unknown_mode_is_refused(monkeypatch):
     monkeypatch.setenv("TSA_JAX_FEED", "device")
     with pytest.raises(UserError, match="TSA_JAX_FEED must be one of resident, streamed, host"):
         feed.Feed(*SOURCES["none"])

@@ -63,7 +63,7 @@ def distinct(keys: np.ndarray, sizes: np.ndarray | int, n: int) -> np.ndarray:
     slots = np.arange(n).reshape(n, *[1] * keys.ndim)  # Draws come first, so that rows are long.
     drawn = _mix(keys + (slots + 1).astype(np.uint64) * _GOLDEN)
     narrow = np.int16 if np.all(sizes < 2**15) else np.int64
-    picks = below(drawn, sizes - slots.astype(float), narrow)
+    values = below(drawn, sizes - slots.astype(float), narrow)
     for i in range(n - 2, -1, -1):
-        picks[i + 1 :] += picks[i + 1 :] >= picks[i]
-    return np.moveaxis(picks, 0, -1).astype(np.int64)
+        values[i + 1 :] += values[i + 1 :] >= values[i]
+    return np.moveaxis(values, 0, -1).astype(np.int64)

@@ -66,9 +66,9 @@ class Journal:
         width = max(1, _PIECE_BYTES // (jax.device_count() * rows[0, 0].nbytes))
         for start in range(0, rows.shape[1], width):
             piece = [parallel.of_all_hosts(x[:, start:][:, :width]) for x in (indices, rows, new)]
-            parallel.from_leader(functools.partial(self._note, *piece))
+            parallel.from_leader(functools.partial(self._buffer, *piece))
 
-    def _note(self, indices: np.ndarray, rows: np.ndarray, new: np.ndarray) -> None:
+    def _buffer(self, indices: np.ndarray, rows: np.ndarray, new: np.ndarray) -> None:
         if new.any():
             self._pending.append((indices[new], rows[new]))
         full = sum(rows.nbytes for _, rows in self._pending) >= _PIECE_BYTES

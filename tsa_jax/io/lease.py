@@ -29,7 +29,10 @@ from tsa_jax.io import files
 
 FOLDER, FORMAT_VERSION = ".lease", 1
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # How mounts refuse `flock`.
-_SECONDS, _BEATS = "30", 6  # How long a silent holder is waited for, and its writes in that time.
+_SECONDS, _HEARTBEATS = (
+    "30",
+    6,
+)  # How long a silent holder is waited for, and its writes in that time.
 _NAME = re.compile(r"\d+-\w+\.json")
 _log = logging.getLogger(__name__)
 
@@ -52,7 +55,7 @@ def held(directory: pathlib.Path) -> Iterator[None]:
 
     def keep() -> None:
         with contextlib.suppress(UserError):  # The next write will raise it again.
-            while not ended.wait(lease.seconds / _BEATS):
+            while not ended.wait(lease.seconds / _HEARTBEATS):
                 with contextlib.suppress(OSError):
                     lease.renew()
 
@@ -72,7 +75,7 @@ class _Lease:
     def __init__(self, directory: pathlib.Path) -> None:
         self.directory, self.folder, self.seconds = directory, directory / FOLDER, _seconds()
         self._name, self._beat, self._lost = "", 0, False
-        self._renewed, self._turns = -math.inf, threading.Lock()
+        self._renewed, self._write_lock = -math.inf, threading.Lock()
 
     def take(self) -> None:
         """Waits until the last holder is known to be gone, or raises `Taken`."""
@@ -80,13 +83,13 @@ class _Lease:
             before = self._others()
             if not self._outlast(before):
                 continue
-            turn = 1 + max(map(_turn, before), default=0)
+            generation = 1 + max(map(_generation, before), default=0)
             self._name, began = f"{turn}-{uuid.uuid4().hex}.json", _now()
             self._write(self.seconds)
             if self._others() == before:
                 break
             (self.folder / self._name).unlink(missing_ok=True)
-            time.sleep(random.SystemRandom().uniform(0, self.seconds / _BEATS))
+            time.sleep(random.SystemRandom().uniform(0, self.seconds / _HEARTBEATS))
         self._renewed = began
         for name in before:
             (self.folder / name).unlink(missing_ok=True)
@@ -95,11 +98,13 @@ class _Lease:
         """Rewrites the file, unless that was done in the last `unless_newer` seconds."""
         if not self._lost and 0 <= _now() - self._renewed < unless_newer:
             return
-        with self._turns:
+        with self._write_lock:
             if not self._lost:
                 began = _now()
                 self._write(self.seconds)
-                self._lost = any(_turn(name) > _turn(self._name) for name in self._names())
+                self._lost = any(
+                    _generation(name) > _generation(self._name) for name in self._names()
+                )
                 self._renewed = began
         if self._lost:
             raise UserError(
@@ -136,34 +141,34 @@ class _Lease:
 
     def _outlast(self, before: dict[str, bytes]) -> bool:
         """Whether the files stay as they are for their time. Raises if one is being renewed."""
-        wait = max((self._terms(content)[0] for content in before.values()), default=0)
+        wait = max((self._parse(content)[0] for content in before.values()), default=0)
         if wait:
             _log.warning("Waiting up to %g s to see whether %s is in use.", wait, self.directory)
         deadline = time.monotonic() + wait
         while time.monotonic() < deadline:
-            time.sleep(wait / _BEATS / 4)
+            time.sleep(wait / _HEARTBEATS / 4)
             if (now := self._others()) != before:
                 for name in now.keys() & before.keys():
-                    seconds, holder = self._terms(now[name])
+                    seconds, holder = self._parse(now[name])
                     if seconds and now[name] != before[name]:
                         raise Taken(self.directory, holder)
                 return False
         return True
 
-    def _terms(self, content: bytes) -> tuple[float, str]:
+    def _parse(self, content: bytes) -> tuple[float, str]:
         """A file's time and holder. A damaged one gets this run's time."""
         try:
             record = json.loads(content)
             newer = record["format_version"] > FORMAT_VERSION
-            terms = (0.0, "") if newer else (float(record["seconds"]), str(record["holder"]))
+            parsed = (0.0, "") if newer else (float(record["seconds"]), str(record["holder"]))
         except (ValueError, KeyError, TypeError):
             return self.seconds, ""
         if newer:
             raise UserError(f"{self.folder} was written by a newer tsa-jax. Upgrade to use it.")
-        return terms
+        return parsed
 
 
-def _turn(name: str) -> int:
+def _generation(name: str) -> int:
     return int(name.partition("-")[0])
 
 

@@ -40,59 +40,59 @@ def _parsed(text: str) -> Line | None:
     return None
 
 
-class _Growing:
+class _AppendableFile:
     """A file to append to. A bucket cannot append, so there `flush` writes it whole."""
 
     def __init__(self, path: pathlib.Path, start: bytes = b"") -> None:
-        self._path, self._content, self._behind = path, bytearray(start), False
+        self._path, self._content, self._has_unsaved = path, bytearray(start), False
         files.write_atomically(path, start)
 
     def append(self, data: bytes) -> None:
         if files.is_url(self._path):
             self._content += data
-            self._behind = True
+            self._has_unsaved = True
         else:
             files.confirm(self._path)
             with open(self._path, "ab") as file:
                 file.write(data)
 
     def flush(self) -> None:
-        if self._behind:
+        if self._has_unsaved:
             files.write_atomically(self._path, bytes(self._content))
-            self._behind = False
+            self._has_unsaved = False
 
 
 class MetricsLog:
     """Appends to a run's log. Steps that a resumed run repeats are not logged twice."""
 
     def __init__(self, workdir: pathlib.Path) -> None:
-        self._workdir, self._boards = workdir, workdir / "tensorboard"
+        self._workdir, self._tensorboard = workdir, workdir / "tensorboard"
         self._writes_events, self._flushed = True, time.monotonic()
-        self._start_with(read_lines(workdir))
+        self._rewrite(read_lines(workdir))
 
     def discard(self, phase: str) -> None:
         """Removes the lines of a phase that is about to start again."""
-        if any(logged == phase for logged, *_ in self._seen):
+        if any(logged == phase for logged, *_ in self._logged):
             self.flush()
-            self._start_with([x for x in read_lines(self._workdir) if x["phase"] != phase])
+            self._rewrite([x for x in read_lines(self._workdir) if x["phase"] != phase])
 
-    def _start_with(self, lines: list[Line]) -> None:
-        self._seen = {_identity(line) for line in lines}
-        self._log = _Growing(self._workdir / METRICS, b"".join(map(_as_json, lines)))
-        self._events: dict[str, _Growing] = {}
-        files.remove_tree(self._boards)  # A copy of the log, so it is redone.
+    def _rewrite(self, lines: list[Line]) -> None:
+        self._logged = {_line_key(line) for line in lines}
+        self._log = _AppendableFile(self._workdir / METRICS, b"".join(map(_as_json, lines)))
+        self._events: dict[str, _AppendableFile] = {}
+        files.remove_tree(self._tensorboard)  # A copy of the log, so it is redone.
         self._backlog = lines  # Importing tensorboardX is slow, so it waits for the first step.
 
     def add(self, phase: str, step: int, values: dict[str, float]) -> None:
         """Logs the finite ones of `values`."""
         line = {"phase": phase, "step": step}
         line |= {name: x for name, x in values.items() if math.isfinite(x)}
-        if len(line) > 2 and _identity(line) not in self._seen:
-            self._seen.add(_identity(line))
+        if len(line) > 2 and _line_key(line) not in self._logged:
+            self._logged.add(_line_key(line))
             self._log.append(_as_json(line))
             self._backlog.append(line)
             if step > 0:
-                self._catch_up()
+                self._write_events()
             if time.monotonic() - self._flushed > _SECONDS_BETWEEN_UPLOADS:
                 with contextlib.suppress(OSError):  # Only a checkpoint needs the log to be stored.
                     self.flush()
@@ -107,16 +107,16 @@ class MetricsLog:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # The log has everything, and a full disk was reported.
-            self._catch_up()
+            self._write_events()
             self.flush()
 
-    def _catch_up(self) -> None:
+    def _write_events(self) -> None:
         try:
             for line in self._backlog if self._writes_events else ():
                 event = _as_event(line)
                 if (phase := line["phase"]) not in self._events:
                     name = f"events.out.tfevents.{int(time.time())}"
-                    self._events[phase] = _Growing(self._boards / phase / name)
+                    self._events[phase] = _AppendableFile(self._tensorboard / phase / name)
                 self._events[phase].append(event)
         except ImportError as error:
             self._writes_events = False
@@ -144,5 +144,5 @@ def _as_event(line: Line) -> bytes:
     return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
 
 
-def _identity(line: Line) -> tuple[Any, ...]:
+def _line_key(line: Line) -> tuple[Any, ...]:
     return line["phase"], line["step"], "val" in line

@@ -38,7 +38,7 @@ class Url(PosixGPath):
     file is written in one request, and every failure is an `OSError` that names it.
     """
 
-    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
+    def _request(self, method: str, *arguments: Any, **options: Any) -> Any:
         try:
             return getattr(_client(self.parts[1]), method)(str(self), *arguments, **options)
         except UserError:
@@ -51,7 +51,7 @@ class Url(PosixGPath):
 
     def _kind(self) -> str | None:
         try:
-            return str(self._ask("info")["type"])
+            return str(self._request("info")["type"])
         except FileNotFoundError:
             return None
 
@@ -70,7 +70,7 @@ class Url(PosixGPath):
     def iterdir(self) -> Iterator[Self]:
         """A folder with no files does not exist in a bucket, so a missing one is empty."""
         try:
-            found = self._ask("ls", detail=False)
+            found = self._request("ls", detail=False)
         except FileNotFoundError:
             return
         own = "/".join(self.parts[2:])
@@ -86,14 +86,14 @@ class Url(PosixGPath):
     def files(self) -> list[Self]:
         """Every file below this folder."""
         start = len("/".join(self.parts[2:]))
-        names = (name.lstrip("/")[start:] for name in self._ask("find"))
+        names = (name.lstrip("/")[start:] for name in self._request("find"))
         return [self / name[1:] for name in names if name.startswith("/") and name[-1] != "/"]
 
     def read_bytes(self) -> bytes:
-        return bytes(self._ask("cat_file"))
+        return bytes(self._request("cat_file"))
 
     def write_bytes(self, data: bytes) -> int:
-        self._ask("pipe_file", data)
+        self._request("pipe_file", data)
         return len(data)
 
     def mkdir(self, mode: int | None = None, parents: bool = False, exist_ok: bool = False) -> None:
@@ -101,14 +101,14 @@ class Url(PosixGPath):
 
     def unlink(self, missing_ok: bool = False) -> None:
         try:
-            self._ask("rm_file")
+            self._request("rm_file")
         except FileNotFoundError:
             if not missing_ok:
                 raise
 
     def rmtree(self, missing_ok: bool = False) -> None:
         try:
-            self._ask("rm", recursive=True)
+            self._request("rm", recursive=True)
         except FileNotFoundError:
             if not missing_ok:
                 raise

@@ -115,7 +115,7 @@ class Stepper:
         scales = schedule(np.arange(steps)) if schedule and steps else 1.0
         self.scales = np.broadcast_to(np.asarray(scales, np.float32), (steps,))
 
-        self._least, self._length = block_steps(tasks, self._feed.way, meta_batch)
+        self._least, self._length = block_steps(tasks, self._feed.mode, meta_batch)
         self._first, self._block = step, self._block_from(step)
         # A step's time as this host last saw it, and the most that any host has told the others.
         # Only the second decides anything, since all hosts must dispatch alike.
@@ -199,7 +199,7 @@ class Stepper:
 def step_call(update: Update, params: PyTree, tasks: TaskSource, meta_batch: int) -> parallel.Call:
     """The program that a `Stepper` would run."""
     feed, slots = Feed(tasks, "train"), parallel.local_slots(meta_batch)
-    length = block_steps(tasks, feed.way, meta_batch)[1]
+    length = block_steps(tasks, feed.mode, meta_batch)[1]
     state = parallel.placeholders(jax.eval_shape(update.init, params), len(slots))
     orders = _Orders(0, 0, 0, 1, 0, 0, np.ones(length, np.float32)).packed()
     key = parallel.replicate(batches.stream(0, "train"))

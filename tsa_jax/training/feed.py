@@ -18,11 +18,11 @@ import numpy as np
 from tsa_jax.core import parallel, target
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree, TaskSource
-from tsa_jax.data.images.episode_indices import Arrange, gathering_of
-from tsa_jax.data.images.example_store import Shelf
+from tsa_jax.data.images.episode_indices import Arrange, gather_plan_of
+from tsa_jax.data.images.example_store import ExampleStore
 from tsa_jax.training import batches, memory
 
-WAYS = ("resident", "streamed", "host")
+MODES = ("resident", "streamed", "host")
 _SHARE = 8  # A resident split takes at most one part in this many of a device's memory.
 KEPT_SPLITS = 3  # The most that are resident at once.
 _held: dict[Hashable, PyTree] = {}  # The most recently used comes last.
@@ -38,17 +38,17 @@ class Feed:
 
     def __init__(self, tasks: TaskSource, split: str) -> None:
         self._tasks, self._split = tasks, split
-        way = os.environ.get("TSA_JAX_FEED", "")
-        if way not in ("", *WAYS):
+        mode = os.environ.get("TSA_JAX_FEED", "")
+        if mode not in ("", *MODES):
             raise UserError(f"TSA_JAX_FEED must be one of {', '.join(WAYS)}, not {way!r}.")
         # CPU devices share the host's cores and memory, and NumPy moves pixels faster than XLA.
-        on_host = way == "host" or (not way and target.platform() == "cpu")
-        self._gathering = None if on_host else gathering_of(tasks, split)
-        self.way, self.arrange, self._resident = "host", None, None
-        if self._gathering:
-            store, _, self.arrange = self._gathering
-            self.way = way or ("resident" if _fits(store) else "streamed")
-            self._resident = store if self.way == "resident" else None
+        on_host = mode == "host" or (not mode and target.platform() == "cpu")
+        self._gather_plan = None if on_host else gather_plan_of(tasks, split)
+        self.mode, self.arrange, self._resident = "host", None, None
+        if self._gather_plan:
+            store, _, self.arrange = self._gather_plan
+            self.mode = mode or ("resident" if _fits(store) else "streamed")
+            self._resident = store if self.mode == "resident" else None
 
     @functools.cached_property
     def stored(self) -> PyTree:
@@ -88,12 +88,12 @@ class Feed:
         return [parallel.Call("gather_tasks", _program(self.arrange), args, self.resident())]
 
     def _parts_on_host(self, indices: np.ndarray) -> PyTree:
-        if not self._gathering:
+        if not self._gather_plan:
             return batches.build(self._tasks, self._split, indices)
-        picks = self._gathering.pick(indices.ravel())
-        if self.way == "streamed":
-            picks = picks._replace(rows=self._gathering.shelf.take(picks.rows))
-        return jax.tree.map(lambda x: x.reshape(indices.shape + x.shape[1:]), picks)
+        episode = self._gather_plan.draw_indices(indices.ravel())
+        if self.mode == "streamed":
+            episode = episode._replace(rows=self._gather_plan.store.take(episode.rows))
+        return jax.tree.map(lambda x: x.reshape(indices.shape + x.shape[1:]), episode)
 
 
 def finish(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
@@ -107,27 +107,27 @@ def finish(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
     return jax.lax.optimization_barrier(jax.vmap(arrange)(examples, parts))
 
 
-def _name(store: Shelf) -> Hashable:
+def _name(store: ExampleStore) -> Hashable:
     return id(store.owner), store.name
 
 
-def _bytes(store: Shelf) -> int:
+def _bytes(store: ExampleStore) -> int:
     return store.rows * memory.size_of(store.take(np.zeros(1, int)))
 
 
-def _fits(store: Shelf) -> bool:
+def _fits(store: ExampleStore) -> bool:
     room = target.device_memory() or memory.on_host() // jax.local_device_count()
     return _bytes(store) * _SHARE <= room
 
 
-def _upload(shelf: Shelf) -> PyTree:
+def _upload(store: ExampleStore) -> PyTree:
     """Puts every row on every device, once for all the phases and passes that use the split."""
-    key = _name(shelf)
+    key = _name(store)
     if (stored := _held.pop(key, None)) is None:
         for old in list(_held)[: 1 - KEPT_SPLITS]:
             _held.pop(old, None)
-        stored = parallel.upload(parallel.replicate(shelf.take(np.arange(shelf.rows))))
-        weakref.finalize(shelf.owner, _held.pop, key, None)
+        stored = parallel.upload(parallel.replicate(store.take(np.arange(store.rows))))
+        weakref.finalize(store.owner, _held.pop, key, None)
     _held[key] = stored
     return stored
 

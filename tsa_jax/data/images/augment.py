@@ -12,7 +12,7 @@ def to_inputs(images: np.ndarray) -> np.ndarray:
     return inputs
 
 
-def reach_of(size: int) -> int:
+def max_shift_for(size: int) -> int:
     """The most pixels that an image is shifted by, each way."""
     return size // 8
 
@@ -22,11 +22,13 @@ def draw_flips(keys: np.ndarray) -> np.ndarray:
     return keys < np.uint64(1 << 63)
 
 
-def draw_moves(
+def draw_augmentation(
     keys: np.ndarray, size: int, mirror: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each key, whether to flip, and the top and the left of a window on the padded image."""
-    top, left = (draws.below(draws.nth(keys, i), 2 * reach_of(size) + 1, np.int32) for i in (0, 1))
+    top, left = (
+        draws.below(draws.nth(keys, i), 2 * max_shift_for(size) + 1, np.int32) for i in (0, 1)
+    )
     return draw_flips(draws.nth(keys, 2)) if mirror else np.zeros(keys.shape, bool), top, left
 
 
@@ -44,16 +46,24 @@ def shift_and_flip(images: np.ndarray, keys: np.ndarray, mirror: bool) -> np.nda
     pixels: a reflection would add strokes to a character.
     """
     size = images.shape[-2]
-    reach, (flipped, top, left) = reach_of(size), draw_moves(keys.ravel(), size, mirror)
+    max_shift, (flipped, top, left) = (
+        max_shift_for(size),
+        draw_augmentation(keys.ravel(), size, mirror),
+    )
     flat = images.reshape(-1, size, size, 3)
     if mirror:
         flat = flip(flat, flipped)
-    border = np.pad(np.arange(size), reach, mode="reflect" if mirror else "edge")
+    border = np.pad(np.arange(size), max_shift, mode="reflect" if mirror else "edge")
     # Whole rows are gathered, then cut from a view of the padded width: both copy long runs.
     each = np.arange(len(flat))
     wide = flat[each[:, None], border[top[:, None] + np.arange(size)]]
     wide = np.concatenate(
-        [wide.take(border[:reach], axis=2), wide, wide.take(border[reach + size :], axis=2)], axis=2
+        [
+            wide.take(border[:max_shift], axis=2),
+            wide,
+            wide.take(border[max_shift + size :], axis=2),
+        ],
+        axis=2,
     ).reshape(len(flat), size, 3 * len(border))
     windows = np.lib.stride_tricks.sliding_window_view(wide, 3 * size, axis=2)
     return windows[each, :, 3 * left].reshape(images.shape)

@@ -22,7 +22,7 @@ def bits_for(peak: int) -> int:
     return max(8, (peak.bit_length() + 1) // 2 * 2)
 
 
-def eight_bits(array: np.ndarray, bits: int | None, name: str) -> tuple[np.ndarray, int | None]:
+def to_uint8(array: np.ndarray, bits: int | None, name: str) -> tuple[np.ndarray, int | None]:
     """uint8 pixels, and the largest value if `array` holds integers of more than a byte.
 
     Args:

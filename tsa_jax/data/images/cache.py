@@ -58,7 +58,7 @@ def cached(
     key = hashlib.sha256(json.dumps([name, roots, bits, depth]).encode()).hexdigest()[:12]
     label = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:40]
     path = cache_root() / "datasets" / f"{label}-{size}px-{key}.bin"
-    stamp = _stamp(roots)
+    stamp = _files_stamp(roots)
     if decoded := _open(path, stamp):
         return decoded
     try:
@@ -78,7 +78,7 @@ def cached(
     return decoded
 
 
-def _stamp(paths: Iterable[str]) -> str:
+def _files_stamp(paths: Iterable[str]) -> str:
     """A hash of the names, sizes and times of these files, and of all in these folders."""
     digest = hashlib.sha256()
 
@@ -146,7 +146,7 @@ def _write(
                 "checksum": _checksum(file, file.tell()),
                 "stamp": stamp,
                 "outside": outside,
-                "outside_stamp": _stamp(outside),
+                "outside_stamp": _files_stamp(outside),
                 "size": size,
                 "classes": [(c.name, c.split, len(c.rows), c.digest) for c in classes],
                 "notices": [*contents.notices, *notices],
@@ -180,7 +180,7 @@ def _open(path: pathlib.Path, stamp: str) -> Decoded | None:
             start = file.seek(end - length)
             index = json.loads(file.read(length))
             found = (index["version"], index["stamp"], index["outside_stamp"])
-            if found != (_VERSION, stamp, _stamp(index["outside"])):
+            if found != (_VERSION, stamp, _files_stamp(index["outside"])):
                 return None
             counts = [count for _, _, count, _ in index["classes"]]
             total, size = sum(counts), index["size"]

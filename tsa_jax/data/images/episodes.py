@@ -14,7 +14,12 @@ from tsa_jax.data import draws
 from tsa_jax.data.images import augment as augmentation
 from tsa_jax.data.images import example_store
 from tsa_jax.data.images.dataset import ImageDataset, as_mixture
-from tsa_jax.data.images.episode_indices import Episode, Gathering, Picks, Pixels
+from tsa_jax.data.images.episode_indices import (
+    EpisodeIndices,
+    EpisodeLayout,
+    GatherPlan,
+    ImageTransform,
+)
 from tsa_jax.data.images.splits import SPLITS
 
 
@@ -134,10 +139,11 @@ class ImageTasks:
             chosen = indices % len(self.datasets) == domain
             if chosen.any():
                 images[chosen] = self._draw(dataset, split, indices[chosen])
-        known, asked = images[:, :support], images[:, support:]
-        return augmentation.to_inputs(known), augmentation.to_inputs(asked)
+        return augmentation.to_inputs(images[:, :support]), augmentation.to_inputs(
+            images[:, support:]
+        )
 
-    def _places(
+    def _draw_examples(
         self, dataset: ImageDataset, split: str, indices: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Class numbers `[tasks, 1, ways]`, and positions in those `[tasks, examples, ways]`."""
@@ -147,15 +153,16 @@ class ImageTasks:
         image_keys = draws.split(image_keys, self.ways)
         positions = draws.distinct(image_keys, counts[classes], self.shots + self.queries)
         for at in zip(
-            *np.nonzero(example_store.repeats(dataset, split, classes, positions)), strict=True
+            *np.nonzero(example_store.has_duplicates(dataset, split, classes, positions)),
+            strict=True,
         ):
             hashes = dataset.hashes(split, classes[at])
-            positions[at] = _copies_apart(positions[at], hashes, self.shots, image_keys[at])
+            positions[at] = _avoid_duplicates(positions[at], hashes, self.shots, image_keys[at])
         return classes[:, None, :], positions.transpose(0, 2, 1)
 
     def _draw(self, dataset: ImageDataset, split: str, indices: np.ndarray) -> np.ndarray:
         augment_keys = self._keys(split, indices)[2]
-        images = dataset.take(split, *self._places(dataset, split, indices))
+        images = dataset.take(split, *self._draw_examples(dataset, split, indices))
         images = images.reshape(len(indices), -1, *images.shape[-3:])
         if split == "train" and self.augment == "full":
             keys = draws.split(augment_keys, images.shape[1])
@@ -166,38 +173,44 @@ class ImageTasks:
             images[:, :n] = augmentation.flip(images[:, :n], flipped)
         return images
 
-    def _gathering(self, split: str) -> Gathering:
+    def _gather_plan(self, split: str) -> GatherPlan:
         """`sample`, for devices to carry out."""
         self.check([split])
         size, augment = self.datasets[0].image_size, self.augment if split == "train" else "none"
-        pixels = Pixels(size, augmentation.reach_of(size) * (augment == "full"))
-        return Gathering(
-            example_store.image_shelf(self.datasets, split),
-            functools.partial(self._pick, split, augment, pixels),
-            Episode(self.ways, self.shots, self.queries, pixels),
+        transform = ImageTransform(
+            size, augmentation.max_shift_for(size) if augment == "full" else 0
+        )
+        return GatherPlan(
+            example_store.image_store(self.datasets, split),
+            functools.partial(self._draw_indices, split, augment, transform),
+            EpisodeLayout(self.ways, self.shots, self.queries, transform),
         )
 
-    def _pick(self, split: str, augment: str, pixels: Pixels, indices: np.ndarray) -> Picks:
+    def _draw_indices(
+        self, split: str, augment: str, transform: ImageTransform, indices: np.ndarray
+    ) -> EpisodeIndices:
         shape = len(indices), self.shots + self.queries, self.ways
-        rows, moves = np.empty(shape, np.int32), pixels.unmoved(shape)
+        rows, augment_codes = np.empty(shape, np.int32), transform.empty_codes(shape)
         for domain, dataset in enumerate(self.datasets):
             chosen = indices % len(self.datasets) == domain
-            classes, positions = self._places(dataset, split, indices[chosen])
-            starts, turns = example_store.on_shelf(self.datasets, domain, split, classes)
+            classes, positions = self._draw_examples(dataset, split, indices[chosen])
+            starts, turns = example_store.locate_classes(self.datasets, domain, split, classes)
             rows[chosen], keys = starts + positions, self._keys(split, indices[chosen])[2]
             if augment == "full":
                 keys = draws.split(keys, shape[1] * self.ways).reshape(positions.shape)
-                drawn = augmentation.draw_moves(keys, pixels.size, dataset.mirror)
-                moves[chosen] = pixels.move(turns, *drawn, reflect=dataset.mirror)
+                drawn = augmentation.draw_augmentation(keys, transform.size, dataset.mirror)
+                augment_codes[chosen] = transform.encode(turns, *drawn, reflect=dataset.mirror)
                 continue
             flipped = np.zeros(positions.shape, bool)
             if augment == "flip_support" and dataset.mirror:
                 keys = draws.split(keys, self.shots * self.ways).reshape(-1, self.shots, self.ways)
                 flipped[:, : self.shots] = augmentation.draw_flips(keys)
-            moves[chosen] = pixels.move(turns, flipped)
-        moved = augment != "none" or example_store.has_turns(self.datasets, split)
+            augment_codes[chosen] = transform.encode(turns, flipped)
+        is_augmented = augment != "none" or example_store.has_rotations(self.datasets, split)
         flat, shots = (len(indices), -1), self._varying_shots(split, indices)
-        return Picks(rows.reshape(flat), moves.reshape(flat) if moved else None, shots)
+        return EpisodeIndices(
+            rows.reshape(flat), augment_codes.reshape(flat) if is_augmented else None, shots
+        )
 
     def _varying_shots(self, split: str, indices: np.ndarray) -> np.ndarray | None:
         if self.min_ways is None and self.min_shots is None:
@@ -249,7 +262,9 @@ class ImageTasks:
             )
 
 
-def _copies_apart(drawn: np.ndarray, hashes: np.ndarray, shots: int, key: np.ndarray) -> np.ndarray:
+def _avoid_duplicates(
+    drawn: np.ndarray, hashes: np.ndarray, shots: int, key: np.ndarray
+) -> np.ndarray:
     """`drawn`, or a fresh draw among the different images if a query is a copy of a shot."""
     if set(hashes[drawn[:shots]].tolist()).isdisjoint(hashes[drawn[shots:]].tolist()):
         return drawn
@@ -260,8 +275,8 @@ def _copies_apart(drawn: np.ndarray, hashes: np.ndarray, shots: int, key: np.nda
 
 def _padded(batch: Batch, counts: np.ndarray) -> Padded:
     """Keeps the first `counts[task, label]` examples of each label, and zeroes the rest."""
-    turn, label = np.divmod(np.arange(batch.targets.shape[1]), counts.shape[1])
-    mask = turn < counts[:, label]
+    position, label = np.divmod(np.arange(batch.targets.shape[1]), counts.shape[1])
+    mask = position < counts[:, label]
     for array in jax.tree.leaves(batch):
         array[~mask] = 0
     return Padded(*batch, mask, counts > 0)

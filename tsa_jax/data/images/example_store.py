@@ -8,7 +8,7 @@ import numpy as np
 from tsa_jax.data.images.dataset import ImageDataset
 
 
-class Shelf(NamedTuple):
+class ExampleStore(NamedTuple):
     """Examples by row.
 
     Attributes:
@@ -24,36 +24,36 @@ class Shelf(NamedTuple):
     take: Callable[[np.ndarray], Any]
 
 
-def image_shelf(datasets: Sequence[ImageDataset], split: str) -> Shelf:
+def image_store(datasets: Sequence[ImageDataset], split: str) -> ExampleStore:
     """The flattened pixels of one dataset after another. Turned classes share their rows."""
-    firsts, width = _firsts(datasets, split), 3 * datasets[0].image_size ** 2
+    offsets, width = _dataset_offsets(datasets, split), 3 * datasets[0].image_size ** 2
 
     def take(rows: np.ndarray) -> np.ndarray:
         pixels = np.empty((*rows.shape, width), np.uint8)
-        for dataset, first, end in zip(datasets, firsts, firsts[1:], strict=False):
+        for dataset, first, end in zip(datasets, offsets, offsets[1:], strict=False):
             chosen = (first <= rows) & (rows < end)
             stored = dataset._table(split).rows[rows[chosen] - first]
             pixels[chosen] = dataset._pixels.take(stored, axis=0).reshape(-1, width)
         return pixels
 
     name = split, *(dataset.fingerprint for dataset in datasets)
-    return Shelf(datasets[0], name, int(firsts[-1]), take)
+    return ExampleStore(datasets[0], name, int(offsets[-1]), take)
 
 
-def on_shelf(
+def locate_classes(
     datasets: Sequence[ImageDataset], domain: int, split: str, classes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The first row of each of these classes of a dataset, and its anticlockwise right angles."""
     table = datasets[domain]._table(split)
-    return _firsts(datasets, split)[domain] + table.starts[classes], table.turns[classes]
+    return _dataset_offsets(datasets, split)[domain] + table.starts[classes], table.turns[classes]
 
 
-def has_turns(datasets: Sequence[ImageDataset], split: str) -> bool:
+def has_rotations(datasets: Sequence[ImageDataset], split: str) -> bool:
     """Whether any class is another's images, turned."""
     return any(dataset._table(split).turns.any() for dataset in datasets)
 
 
-def repeats(
+def has_duplicates(
     dataset: ImageDataset, split: str, classes: np.ndarray, positions: np.ndarray
 ) -> np.ndarray:
     """Whether the images at `positions [..., n]` of each of `classes [...]` include two copies."""
@@ -64,5 +64,5 @@ def repeats(
     return found
 
 
-def _firsts(datasets: Sequence[ImageDataset], split: str) -> np.ndarray:
+def _dataset_offsets(datasets: Sequence[ImageDataset], split: str) -> np.ndarray:
     return np.cumsum([0, *(len(dataset._table(split).rows) for dataset in datasets)])

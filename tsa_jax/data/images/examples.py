@@ -16,7 +16,7 @@ from tsa_jax.data.images import image_files, pictures
 from tsa_jax.data.images.bit_depth import bits_for
 from tsa_jax.data.images.copies import image_hash
 from tsa_jax.data.images.dataset import StoredClass
-from tsa_jax.data.images.pictures import Lost, Picture
+from tsa_jax.data.images.pictures import ImageIssue, Picture
 from tsa_jax.data.readers.trees import File
 
 _THREADED_BYTES = 2**15  # Smaller files decode faster than a thread can be handed them.
@@ -66,8 +66,8 @@ class Tally:
     def __init__(self) -> None:
         self.peaks = array.array("Q")
         self._first_wide, self._sensor = "", False
-        self._counts: collections.Counter[Lost] = collections.Counter()
-        self._names: dict[Lost, list[str]] = collections.defaultdict(list)
+        self._counts: collections.Counter[ImageIssue] = collections.Counter()
+        self._names: dict[ImageIssue, list[str]] = collections.defaultdict(list)
 
     def add(self, example: Example, picture: Picture) -> None:
         name = example.name
@@ -76,14 +76,14 @@ class Tally:
             self._sensor |= picture.peak > 255 or getattr(example.image, "dtype", "") != np.int64
             self.peaks.append(picture.peak)
             self._first_wide = self._first_wide or name
-        for lost in picture.lost:
-            self._counts[lost] += 1
-            self._names[lost] = [*self._names[lost], name][:3]
+        for issue in picture.issues:
+            self._counts[issue] += 1
+            self._names[issue] = [*self._names[issue], name][:3]
 
     def notices(self, bits: int | None) -> list[str]:
         lines = [
-            lost.value.format(some(names, 3, self._counts[lost]))
-            for lost, names in self._names.items()
+            issue.value.format(some(names, 3, self._counts[issue]))
+            for issue, names in self._names.items()
         ]
         if not self._sensor:
             return lines
@@ -170,7 +170,7 @@ def decoded(
 
     def decode(image: Any, name: str) -> Picture | UserError:
         try:
-            return (read or image_files.square)(image, size, name, bits)
+            return (read or image_files.decode_square)(image, size, name, bits)
         except UserError as error:
             return error
 

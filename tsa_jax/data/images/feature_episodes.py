@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tsa_jax.data.images.dataset import ImageDataset
-from tsa_jax.data.images.episode_indices import Episode, Gathering, Picks
+from tsa_jax.data.images.episode_indices import EpisodeIndices, EpisodeLayout, GatherPlan
 from tsa_jax.data.images.episodes import ImageTasks
-from tsa_jax.data.images.example_store import Shelf
+from tsa_jax.data.images.example_store import ExampleStore
 
 Rows = dict[str, np.ndarray]
 """Features by name, each with a first axis of images."""
@@ -57,14 +57,18 @@ class FeatureTasks(ImageTasks):
         support, query = np.split(self._rows(split, indices), [self.ways * self.shots], axis=1)
         return self._take(split, support), self._take(split, query)
 
-    def _gathering(self, split: str) -> Gathering:
-        def pick(indices: np.ndarray) -> Picks:
-            return Picks(self._rows(split, indices), None, self._varying_shots(split, indices))
+    def _gather_plan(self, split: str) -> GatherPlan:
+        def draw_indices(indices: np.ndarray) -> EpisodeIndices:
+            return EpisodeIndices(
+                self._rows(split, indices), None, self._varying_shots(split, indices)
+            )
 
         self.check([split])
         take = functools.partial(self._take, split)
-        shelf = Shelf(self, split, int(self.counts(split).sum()), take)
-        return Gathering(shelf, pick, Episode(self.ways, self.shots, self.queries, None))
+        store = ExampleStore(self, split, int(self.counts(split).sum()), take)
+        return GatherPlan(
+            store, draw_indices, EpisodeLayout(self.ways, self.shots, self.queries, None)
+        )
 
     def _take(self, split: str, rows: np.ndarray) -> Rows:
         return {name: x.take(rows, 0) for name, x in self.features(split).items()}
@@ -76,7 +80,7 @@ class FeatureTasks(ImageTasks):
         for domain, dataset in enumerate(self.datasets):
             chosen, counts = indices % len(self.datasets) == domain, dataset.counts(split)
             if chosen.any():
-                classes, positions = self._places(dataset, split, indices[chosen])
+                classes, positions = self._draw_examples(dataset, split, indices[chosen])
                 starts = first + np.cumsum(counts) - counts
                 rows[chosen] = (starts[classes] + positions).reshape(-1, rows.shape[1])
             first += counts.sum()

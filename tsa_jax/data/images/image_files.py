@@ -88,7 +88,7 @@ def open_image(
         UserError: If it cannot be decoded or is too large.
     """
     name = name or _name(source)
-    return _told(pictures.read(source, name, bits, side), name).convert("RGB")
+    return _report_issues(pictures.read(source, name, bits, side), name).convert("RGB")
 
 
 def decode_image(
@@ -96,10 +96,10 @@ def decode_image(
 ) -> np.ndarray:
     """`open_image`, resized whole with a Lanczos filter to uint8 `[size, size, 3]`."""
     name = name or _name(source)
-    return _told(square(source, size, name, bits), name)
+    return _report_issues(decode_square(source, size, name, bits), name)
 
 
-def square(source: Any, size: int, name: str, bits: int | None) -> Picture:
+def decode_square(source: Any, size: int, name: str, bits: int | None) -> Picture:
     """The pixels of `decode_image`, with what they lost returned and not yet told."""
     from PIL import Image
 
@@ -115,7 +115,7 @@ def _name(source: Any) -> str:
     return str(source) if isinstance(source, str | os.PathLike) else "The image"
 
 
-def _told(picture: Picture, name: str) -> Any:
-    for lost in picture.lost:
-        notice(lost.value.format(name))
+def _report_issues(picture: Picture, name: str) -> Any:
+    for issue in picture.issues:
+        notice(issue.value.format(name))
     return picture.image

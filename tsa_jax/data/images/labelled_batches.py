@@ -11,7 +11,12 @@ from tsa_jax.core.types import Batch
 from tsa_jax.data import draws
 from tsa_jax.data.images import augment, example_store
 from tsa_jax.data.images.dataset import ImageDataset, as_mixture
-from tsa_jax.data.images.episode_indices import Gathering, Labelled, Picks, Pixels
+from tsa_jax.data.images.episode_indices import (
+    BatchLayout,
+    EpisodeIndices,
+    GatherPlan,
+    ImageTransform,
+)
 
 
 class _Drawn(NamedTuple):
@@ -51,23 +56,23 @@ class LabelledImages:
 
     def sample(self, split: str, indices: np.ndarray) -> Batch:
         """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32 class numbers."""
-        return _sample(self, _places(split, indices, self.batch))
+        return _sample(self, _slots(split, indices, self.batch))
 
-    def _gathering(self, split: str) -> Gathering:
-        return _gathering(self, split)
+    def _gather_plan(self, split: str) -> GatherPlan:
+        return _gather_plan(self, split)
 
-    def _draw(self, places: np.ndarray) -> Iterator[_Drawn]:
+    def _draw(self, slots: np.ndarray) -> Iterator[_Drawn]:
         for domain in range(len(self.datasets)):
-            chosen = places % len(self.datasets) == domain
-            classes, positions = self._examples(domain, places[chosen] // len(self.datasets))
-            keys = draws.keys(places[chosen], self.seed, "labelled")
+            chosen = slots % len(self.datasets) == domain
+            classes, positions = self._examples(domain, slots[chosen] // len(self.datasets))
+            keys = draws.keys(slots[chosen], self.seed, "labelled")
             yield _Drawn(chosen, classes, positions, keys, classes + self._offsets[domain])
 
-    def _examples(self, domain: int, turns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _examples(self, domain: int, counters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The class, and the position within it, that a dataset gives at each of its turns."""
         counts = self.datasets[domain].counts("train")
         ends = np.cumsum(counts)
-        epochs, examples = np.divmod(turns, ends[-1])
+        epochs, examples = np.divmod(counters, ends[-1])
         for epoch in np.unique(epochs):
             now = epochs == epoch
             examples[now] = self._order(domain, int(epoch))[examples[now]]
@@ -103,13 +108,13 @@ class PooledImages:
 
     def sample(self, split: str, indices: np.ndarray) -> Batch:
         """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32."""
-        return _sample(self, _places(split, indices, self.batch))
+        return _sample(self, _slots(split, indices, self.batch))
 
-    def _gathering(self, split: str) -> Gathering:
-        return _gathering(self, split)
+    def _gather_plan(self, split: str) -> GatherPlan:
+        return _gather_plan(self, split)
 
-    def _draw(self, places: np.ndarray) -> Iterator[_Drawn]:
-        keys = draws.split(draws.keys(places, self.seed, "pooled"), 3)
+    def _draw(self, slots: np.ndarray) -> Iterator[_Drawn]:
+        keys = draws.split(draws.keys(slots, self.seed, "pooled"), 3)
         labels = self._pool[(draws.uniform(keys[..., 0]) * len(self._pool)).astype(np.int64)]
         numbers = self._classes[labels]
         for domain, dataset in enumerate(self.datasets):
@@ -120,37 +125,39 @@ class PooledImages:
             yield _Drawn(chosen, classes, positions.astype(np.int64), augment_keys, labels[chosen])
 
 
-def _sample(source: LabelledImages | PooledImages, places: np.ndarray) -> Batch:
+def _sample(source: LabelledImages | PooledImages, slots: np.ndarray) -> Batch:
     size = source.datasets[0].image_size
-    images = np.empty((*places.shape, size, size, 3), np.uint8)
-    labels = np.empty(places.shape, np.int32)
-    for dataset, drawn in zip(source.datasets, source._draw(places), strict=True):
+    images = np.empty((*slots.shape, size, size, 3), np.uint8)
+    labels = np.empty(slots.shape, np.int32)
+    for dataset, drawn in zip(source.datasets, source._draw(slots), strict=True):
         taken = dataset.take("train", drawn.classes, drawn.positions)
         images[drawn.chosen] = augment.shift_and_flip(taken, drawn.augment_keys, dataset.mirror)
         labels[drawn.chosen] = drawn.labels
     return Batch(augment.to_inputs(images), labels)
 
 
-def _gathering(source: LabelledImages | PooledImages, split: str) -> Gathering:
+def _gather_plan(source: LabelledImages | PooledImages, split: str) -> GatherPlan:
     datasets, size = source.datasets, source.datasets[0].image_size
-    pixels = Pixels(size, augment.reach_of(size))
+    transform = ImageTransform(size, augment.max_shift_for(size))
 
-    def pick(indices: np.ndarray) -> Picks:
-        places = _places(split, indices, source.batch)
-        rows, labels = np.empty((2, *places.shape), np.int32)
-        moves = pixels.unmoved(places.shape)
-        for domain, drawn in enumerate(source._draw(places)):
-            starts, turns = example_store.on_shelf(datasets, domain, "train", drawn.classes)
+    def draw_indices(indices: np.ndarray) -> EpisodeIndices:
+        slots = _slots(split, indices, source.batch)
+        rows, labels = np.empty((2, *slots.shape), np.int32)
+        augment_codes = transform.empty_codes(slots.shape)
+        for domain, drawn in enumerate(source._draw(slots)):
+            starts, turns = example_store.locate_classes(datasets, domain, "train", drawn.classes)
             rows[drawn.chosen], labels[drawn.chosen] = starts + drawn.positions, drawn.labels
             mirror = datasets[domain].mirror
-            each = augment.draw_moves(drawn.augment_keys, size, mirror)
-            moves[drawn.chosen] = pixels.move(turns, *each, reflect=mirror)
-        return Picks(rows, moves, labels)
+            each = augment.draw_augmentation(drawn.augment_keys, size, mirror)
+            augment_codes[drawn.chosen] = transform.encode(turns, *each, reflect=mirror)
+        return EpisodeIndices(rows, augment_codes, labels)
 
-    return Gathering(example_store.image_shelf(datasets, "train"), pick, Labelled(pixels))
+    return GatherPlan(
+        example_store.image_store(datasets, "train"), draw_indices, BatchLayout(transform)
+    )
 
 
-def _places(split: str, indices: np.ndarray, batch: int) -> np.ndarray:
+def _slots(split: str, indices: np.ndarray, batch: int) -> np.ndarray:
     """A number for each image of these batches, `[len(indices), batch]`."""
     if split != "train":
         raise UserError(f"Labelled batches hold training classes only, not {split!r}.")

@@ -15,13 +15,13 @@ class Overlap(NamedTuple):
     """Of a class's images that could be `checked`, how many were `seen` in training."""
 
     name: str
-    seen: int
+    leaked: int
     checked: int
 
     @property
     def is_copy(self) -> bool:
         """Whether the class is mostly training images, and does not just hold a few strays."""
-        return self.seen > max(1, self.checked / 2)
+        return self.leaked > max(1, self.checked / 2)
 
 
 def digests(dataset: ImageDataset) -> str:
@@ -39,5 +39,5 @@ def overlaps(stored: str, dataset: ImageDataset, split: str) -> Iterator[Overlap
         hashes = np.unique(dataset.hashes(split, i))
         if len(known) == KEPT:  # Above the largest of a sample, nothing is known.
             hashes = hashes[hashes <= known[-1]]
-        if seen := len(members.intersection(hashes.tolist())):
-            yield Overlap(name, seen, len(hashes))
+        if leaked := len(members.intersection(hashes.tolist())):
+            yield Overlap(name, leaked, len(hashes))

@@ -12,7 +12,7 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.data.images import pictures
 from tsa_jax.data.images.copies import image_hash
 from tsa_jax.data.images.examples import Example, Tally, decoded
-from tsa_jax.data.images.pictures import Lost, Picture
+from tsa_jax.data.images.pictures import ImageIssue, Picture
 
 # Chosen on validation classes: see docs/pretrained.md. The radius is in the source's pixels.
 _BLURRY, _RADIUS, _PERCENT = 4, 4 / 7, 60
@@ -73,7 +73,7 @@ class Photos:
         return (np.load(self._file) for _ in self.examples)
 
     def _fitted(self, source: Any, size: int, name: str, bits: int | None) -> Picture:
-        image, peak, lost = pictures.read(source, name, bits, 2 * size)
+        image, peak, issues = pictures.read(source, name, bits, 2 * size)
         height, width = fitted_shape(image.height, image.width, size, self._step)
         pixels = resized(image, width, height)
-        return Picture(pixels, peak, tuple(x for x in lost if x is not Lost.STRIP))
+        return Picture(pixels, peak, tuple(x for x in issues if x is not ImageIssue.STRIP))

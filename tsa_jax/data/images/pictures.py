@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tsa_jax.core.errors import UserError
-from tsa_jax.data.images.bit_depth import eight_bits
+from tsa_jax.data.images.bit_depth import to_uint8
 from tsa_jax.data.readers import picture_files, sensor_files, trees
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ _UPRIGHT = {  # By EXIF orientation.
 _STRIP = 32  # The ratio of the sides past which a picture is more likely a signal.
 
 
-class Lost(enum.Enum):
+class ImageIssue(enum.Enum):
     """What a picture lost on the way, as a notice with a place for the images' names."""
 
     PAGES = "Only the first page or frame is used of {}. Save the one that you want on its own."
@@ -56,7 +56,7 @@ class Picture(NamedTuple):
 
     image: Any
     peak: int | None
-    lost: tuple[Lost, ...]
+    issues: tuple[ImageIssue, ...]
 
 
 def read(source: Any, name: str, bits: int | None = None, side: int | None = None) -> Picture:
@@ -99,17 +99,17 @@ def _from_array(array: np.ndarray, name: str, bits: int | None) -> Picture:
             f"{name} has shape {array.shape}. Give [height, width] or [height, width, channels], "
             "with up to 4 channels last."
         )
-    array, peak = eight_bits(array, bits, name)
+    array, peak = to_uint8(array, bits, name)
     # An array does not say what its last band is, so any use of it is worth a line.
     washed = array.ndim == 3 and array.shape[2] != 3 and array[..., -1].min() < 255
-    return _opaque(Image.fromarray(array), peak, bits, [Lost.OPACITY] if washed else [])
+    return _opaque(Image.fromarray(array), peak, bits, [ImageIssue.OPACITY] if washed else [])
 
 
 def _from_sensor(sensor: sensor_files.SensorImage, name: str, bits: int | None) -> Picture:
     from PIL import Image
 
     height, width, bands = sensor.values.shape
-    pixels, peak = eight_bits(sensor.values[..., 0] if bands == 1 else sensor.values, bits, name)
+    pixels, peak = to_uint8(sensor.values[..., 0] if bands == 1 else sensor.values, bits, name)
     pixels = pixels.reshape(height, width, bands)
     if sensor.white_is_zero:  # After scaling, so that white is the sensor's own largest value.
         colours = 3 if bands >= 3 else 1
@@ -119,8 +119,8 @@ def _from_sensor(sensor: sensor_files.SensorImage, name: str, bits: int | None) 
     image = Image.frombytes(stored_as, (width, height), pixels.tobytes()).convert(mode)
     if upright := _UPRIGHT.get(sensor.orientation):
         image = image.transpose(Image.Transpose[upright])
-    losses = {Lost.PAGES: sensor.more_pages, Lost.BANDS: sensor.more_bands}
-    return _opaque(image, peak, bits, [lost for lost, happened in losses.items() if happened])
+    possible = {ImageIssue.PAGES: sensor.more_pages, ImageIssue.BANDS: sensor.more_bands}
+    return _opaque(image, peak, bits, [issue for issue, happened in possible.items() if happened])
 
 
 def _from_image(image: Any, wide: np.ndarray | None, name: str, bits: int | None) -> Picture:
@@ -128,24 +128,26 @@ def _from_image(image: Any, wide: np.ndarray | None, name: str, bits: int | None
 
     image.load()
     # Not `ImageOps.exif_transpose`, which also rewrites the other tags and fails on odd ones.
-    upright, peak, lost = _UPRIGHT.get(image.getexif().get(0x0112, 1)), None, []
+    upright, peak, issues = _UPRIGHT.get(image.getexif().get(0x0112, 1)), None, []
     if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO: a phone's JPEG.
-        lost.append(Lost.PAGES)
+        issues.append(ImageIssue.PAGES)
     if image.format == "TIFF" and image.tag_v2.get(277, 1) > len(image.mode.replace("X", "")) > 2:
-        lost.append(Lost.BANDS)
+        issues.append(ImageIssue.BANDS)
     if wide is None and image.mode.startswith(("I", "F")):
         wide = np.asarray(image)
         if (clear := image.info.get("transparency")) is not None:
             wide = np.dstack([wide, (wide != clear) * np.uint16(2**16 - 1)])
     if wide is not None:
-        pixels, peak = eight_bits(wide, bits, name)
+        pixels, peak = to_uint8(wide, bits, name)
         image = Image.fromarray(pixels)
     if upright:
         image = image.transpose(Image.Transpose[upright])
-    return _opaque(image, peak, bits, lost)
+    return _opaque(image, peak, bits, issues)
 
 
-def _opaque(image: "Image.Image", peak: int | None, bits: int | None, lost: list[Lost]) -> Picture:
+def _opaque(
+    image: "Image.Image", peak: int | None, bits: int | None, issues: list[ImageIssue]
+) -> Picture:
     from PIL import Image
 
     if image.has_transparency_data:
@@ -153,13 +155,13 @@ def _opaque(image: "Image.Image", peak: int | None, bits: int | None, lost: list
         levels = image.getchannel("A").histogram()
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         if sum(levels[:255]) and not any(image.convert("L").histogram()[:240]):
-            lost.append(Lost.SHAPE)
+            issues.append(ImageIssue.SHAPE)
         elif sum(levels[8:248]) > sum(levels) / 2:  # A cut-out is translucent only at its edges.
-            lost.append(Lost.OPACITY)
+            issues.append(ImageIssue.OPACITY)
     if image.mode not in ("RGB", "L"):
         image = image.convert("L" if image.mode == "1" else "RGB")
     if max(image.size) > _STRIP * min(image.size) or min(image.size) <= 4 < max(image.size) / 8:
-        lost.append(Lost.STRIP)
+        issues.append(ImageIssue.STRIP)
     if bits and peak and peak >> bits:
-        lost.append(Lost.RANGE)
-    return Picture(image, peak, tuple(dict.fromkeys(lost)))
+        issues.append(ImageIssue.RANGE)
+    return Picture(image, peak, tuple(dict.fromkeys(issues)))

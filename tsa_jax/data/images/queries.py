@@ -41,7 +41,7 @@ def list_queries(images: Any) -> list[Any]:
 def as_examples(items: Iterable[Any], label: str = "") -> Iterable[Example]:
     """Each is named by its path, or else by its place."""
     for i, item in enumerate(items):
-        place = f"Image {i}" + f" of {label}" * bool(label)
+        place = f"Image {i} of {label}" if label else f"Image {i}"
         yield Example(UNSPLIT, label, item, str(item) if isinstance(item, pathlib.Path) else place)
 
 
@@ -84,6 +84,6 @@ def tell_unreadable(causes: Sequence[str], total: int, skip: bool) -> None:
         return
     share, lines = f"{len(causes):,} of {counted(total, 'image')}", "\n  ".join(["", *causes])
     if not skip:
-        remedy = " Add --skip_unreadable to label the rest." * (len(causes) < total)
+        remedy = " Add --skip_unreadable to label the rest." if len(causes) < total else ""
         raise UserError(f"Cannot read {share}.{remedy}{lines}")
     notice(f"Left out {share}:{lines}")

@@ -10,7 +10,7 @@ from tsa_jax.data.images.examples import Contents, decoded
 from tsa_jax.data.images.pictures import Picture
 
 SMALLEST = 32
-_LARGEST_QUICK, _LARGEST_FOR_MANY, _PAPERS = 64, 48, 84
+_LARGEST_QUICK, _LARGEST_FOR_MANY, _PAPER_SIZE = 64, 48, 84
 _MANY_IMAGES = 10_000  # Past this, the fast preset's warm start at 64 pixels outlasts CIFAR-FS's.
 _MEASURED, _LISTED = 15, 3000
 
@@ -35,7 +35,7 @@ def measure(contents: Contents) -> Survey:
 
     listed = min(contents.total or _MEASURED, _LISTED)
     sample = itertools.islice(contents.examples, 0, listed, max(1, listed // _MEASURED))
-    found = (picture for _, picture in decoded(sample, 2 * _PAPERS, None, read))
+    found = (picture for _, picture in decoded(sample, 2 * _PAPER_SIZE, None, read))
     sides = [min(picture.image.size) for picture in found if isinstance(picture, Picture)]
     return Survey(statistics.median_low(sides) if sides else SMALLEST, contents.total)
 
@@ -46,10 +46,10 @@ def suitable_size(surveys: Sequence[Survey], quick: bool) -> int:
     Args:
         quick: Whether the budget is the fast preset's. The paper trains on photos at 84 pixels.
     """
-    most = _PAPERS
+    most = _PAPER_SIZE
     if quick:
         many = sum(survey.images or _MANY_IMAGES + 1 for survey in surveys) > _MANY_IMAGES
         most = _LARGEST_FOR_MANY if many else _LARGEST_QUICK
     most = min(most, max(survey.side for survey in surveys))
-    sizes = (_LARGEST_FOR_MANY, _LARGEST_QUICK, _PAPERS)
+    sizes = (_LARGEST_FOR_MANY, _LARGEST_QUICK, _PAPER_SIZE)
     return max((size for size in sizes if size <= most), default=SMALLEST)

@@ -46,10 +46,12 @@ def check_split(split: str) -> None:
 
 def check_disjoint(source: str, classes: Iterable[tuple[str, str]]) -> None:
     """Refuses (split, class) pairs that put one class in two splits."""
-    homes: dict[str, set[str]] = {}
+    splits_of: dict[str, set[str]] = {}
     for split, name in classes:
-        homes.setdefault(name, set()).add(split or "no split")
-    shared = [f"{name} ({', '.join(sorted(s))})" for name, s in sorted(homes.items()) if len(s) > 1]
+        splits_of.setdefault(name, set()).add(split or "no split")
+    shared = [
+        f"{name} ({', '.join(sorted(s))})" for name, s in sorted(splits_of.items()) if len(s) > 1
+    ]
     if shared:
         raise UserError(
             f"{source} has classes in more than one split: {some(shared)}. Few-shot splits must "

@@ -35,8 +35,10 @@ class UnequalQueries:
         gammas = gammaincinv(self.concentration, draws.uniform(keys))
         gammas = np.maximum(gammas, np.finfo(float).tiny) * real
         totals = self.tasks.queries * real.sum(1, keepdims=True)
-        counts, left = np.divmod(totals * (gammas / gammas.sum(1, keepdims=True)), 1)
-        ranks = np.argsort(np.argsort(-left, kind="stable"))  # The largest remainders round up.
+        counts, remainders = np.divmod(totals * (gammas / gammas.sum(1, keepdims=True)), 1)
+        ranks = np.argsort(
+            np.argsort(-remainders, kind="stable")
+        )  # The largest remainders round up.
         return (counts + (ranks < totals - counts.sum(1, keepdims=True))).astype(np.int64)
 
     def supply(self, split: str) -> int:
@@ -50,11 +52,11 @@ class UnequalQueries:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *each)
 
     def _task(self, split: str, index: int, counts: np.ndarray) -> Task:
-        ways, wide = self.tasks.ways, copy.copy(self.tasks)
-        wide.queries = min(int(counts.max()), self.supply(split))
-        support, query = wide.sample(split, np.array([index]))
-        turns, labels = np.nonzero(np.arange(counts.max())[:, None] < counts)
-        rows = turns % wide.queries * ways + labels
+        ways, enlarged = self.tasks.ways, copy.copy(self.tasks)
+        enlarged.queries = min(int(counts.max()), self.supply(split))
+        support, query = enlarged.sample(split, np.array([index]))
+        positions, labels = np.nonzero(np.arange(counts.max())[:, None] < counts)
+        rows = positions % enlarged.queries * ways + labels
         # Any rows left are padding, as the last row is whenever a class is.
         rows = np.pad(rows, (0, ways * self.tasks.queries - len(rows)), constant_values=-1)
         fields = {name: x for name, x in query._asdict().items() if name != "classes"}

@@ -65,8 +65,8 @@ def classes_in(tree: Tree, images: Images, root: Parts, depth: int) -> dict[Part
 
 def merged(labels: dict[Parts, str], depth: int | None) -> tuple[str, ...]:
     """A notice of the classes that are made of several folders, unless a depth was chosen."""
-    homes = {(name, parts[:-1]) for parts, name in labels.items()}
-    counts = collections.Counter(name for name, _ in homes)
+    parents = {(name, parts[:-1]) for parts, name in labels.items()}
+    counts = collections.Counter(name for name, _ in parents)
     joined = sorted(name for name, count in counts.items() if count > 1)
     if depth or not joined:
         return ()
@@ -80,12 +80,12 @@ def merged(labels: dict[Parts, str], depth: int | None) -> tuple[str, ...]:
 def left_out(tree: Tree, images: Images, used: Iterable[Example]) -> tuple[str, ...]:
     """Notices of the images that belong to no class, and of other files among those that do."""
     names = {example.image.name for example in used}
-    homes = {parts[:-1] for parts, file in images.items() if file.name in names}
+    parents = {parts[:-1] for parts, file in images.items() if file.name in names}
     unused = [file.name for file in images.values() if file.name not in names]
     others = [
         file.name
         for parts, file in sorted(tree.files.items())
-        if parts not in images and len(parts) > 1 and parts[:-1] in homes
+        if parts not in images and len(parts) > 1 and parts[:-1] in parents
     ]
     notices = []
     if unused:

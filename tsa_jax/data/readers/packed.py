@@ -219,15 +219,15 @@ def _class_names(loaded: dict[str, _Part]) -> dict[tuple[str, Any], str]:
     """
     ids = {split: sorted(set(part.labels)) for split, part in loaded.items()}
     numbered = all(isinstance(label, int) for labels in ids.values() for label in labels)
-    afresh = numbered and len(ids) > 1 and len({labels[0] for labels in ids.values()}) == 1
+    restarts = numbered and len(ids) > 1 and len({labels[0] for labels in ids.values()}) == 1
     given = {(s, n): loaded[s].names.get(n) for s, labels in ids.items() for n in labels}
     uses = collections.Counter(given.values())
     names = {}
     for (split, label), name in given.items():
         number = f"{label:03d}" if numbered else _text(label)
         if name is None:
-            names[split, label] = f"{split}_{number}" if afresh else number
-        elif afresh and uses[name] > 1:
+            names[split, label] = f"{split}_{number}" if restarts else number
+        elif restarts and uses[name] > 1:
             names[split, label] = f"{split}_{number} {_text(name)}"
         else:
             names[split, label] = _text(name)

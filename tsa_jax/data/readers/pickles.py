@@ -156,24 +156,24 @@ def load(file: File) -> Any:
         return _resolve(value, np.asarray(np.memmap(scratch, np.uint8, "r")), {})
 
 
-def _resolve(value: Any, spilled: np.ndarray, seen: dict[int, Any]) -> Any:
+def _resolve(value: Any, spilled: np.ndarray, resolved: dict[int, Any]) -> Any:
     """Replaces the stand-ins with arrays. Long strings become uint8 arrays."""
     if isinstance(value, _Spilled):
         return spilled[value.offset : value.offset + value.length]
     if not isinstance(value, _Array | dict | list | tuple):
         return value
-    if id(value) not in seen:
+    if id(value) not in resolved:
         if isinstance(value, _Array):
-            result = _array(value, _resolve(value.data, spilled, seen))
+            result = _array(value, _resolve(value.data, spilled, resolved))
         elif isinstance(value, dict):
             result = {
-                _key(_resolve(key, spilled, seen)): _resolve(item, spilled, seen)
+                _key(_resolve(key, spilled, resolved)): _resolve(item, spilled, resolved)
                 for key, item in value.items()
             }
         else:
-            result = [_resolve(item, spilled, seen) for item in value]
-        seen[id(value)] = result
-    return seen[id(value)]
+            result = [_resolve(item, spilled, resolved) for item in value]
+        resolved[id(value)] = result
+    return resolved[id(value)]
 
 
 def _key(key: Any) -> Any:

@@ -41,14 +41,16 @@ def read(
     index = _Index(tree, images)
     lines = {file.name: _lines(file, index) for _, file in lists}
 
-    def home(place: Parts) -> Parts:
+    def folder_of(place: Parts) -> Parts:
         return place[:-1] if place in images else place
 
-    homes = {home(place) for found in lines.values() for line in found for place in line.places}
-    homes &= {parts[:n] for parts in images for n in range(levels, len(parts))}
-    if len(homes) < 2:
-        homes &= {place for found in lines.values() for line in found for place in line.places}
-    if not (votes := collections.Counter(found[:-levels] for found in homes)):
+    parents = {
+        folder_of(place) for found in lines.values() for line in found for place in line.places
+    }
+    parents &= {parts[:n] for parts in images for n in range(levels, len(parts))}
+    if len(parents) < 2:
+        parents &= {place for found in lines.values() for line in found for place in line.places}
+    if not (votes := collections.Counter(found[:-levels] for found in parents)):
         return None  # Nothing, or images that all lie in one folder, which is then no class.
     root = min(votes, key=lambda parts: (-votes[parts], parts))
     n = len(root) + levels
@@ -56,7 +58,9 @@ def read(
     titles = []
     for split, file in lists:
         fitting = [
-            line._replace(places=[p for p in line.places if home(p)[:-levels] == root and home(p)])
+            line._replace(
+                places=[p for p in line.places if folder_of(p)[:-levels] == root and folder_of(p)]
+            )
             for line in lines[file.name]
         ]
         places, skipped = _match(file, fitting)
@@ -106,13 +110,13 @@ def unused(tree: Tree, images: Images) -> tuple[str, ...]:
             f"{some(file.name for _, file in lists)} look like a split, but name no class folder "
             "and no image in one. List one class on each line, or remove the files."
         )
-    homes = {parts[:-1] for parts in images}
+    parents = {parts[:-1] for parts in images}
     names = [
         "/".join(parts)
         for parts, file in sorted(tree.files.items())
         if file.suffix in (*SUFFIXES, ".json", ".yaml", ".yml", ".mat", ".xlsx")
         and (split_mentioned(_stem(parts)) or "split" in parts[-1].casefold())
-        and not (parts[:-1] and parts[:-1] in homes)
+        and not (parts[:-1] and parts[:-1] in parents)
     ]
     advice = "Name each split's classes in train.txt, val.txt and test.txt to use your own."
     return (f"No split was taken from {some(names, 3)}. {advice}",) if names else ()
@@ -123,11 +127,11 @@ def _stem(parts: Parts) -> str:
 
 
 def _find_lists(tree: Tree, images: Images, suffixes: tuple[str, ...]) -> list[tuple[str, File]]:
-    homes = {parts[:-1] for parts in images} - {()}
+    parents = {parts[:-1] for parts in images} - {()}
     for recognise in (split_named, split_titled, split_mentioned):  # The plainest names first.
         found: dict[Parts, list[tuple[str, File]]] = {}
         for parts in sorted(parts for parts, file in tree.files.items() if file.suffix in suffixes):
-            among_images = recognise is not split_named and parts[:-1] in homes
+            among_images = recognise is not split_named and parts[:-1] in parents
             if not among_images and (split := recognise(_stem(parts))):
                 found.setdefault(parts[:-1], []).append((split, tree.files[parts]))
         if found:  # The fullest set. CIFAR-FS is defined by Bertinetto's, whatever lies beside it.
@@ -136,7 +140,7 @@ def _find_lists(tree: Tree, images: Images, suffixes: tuple[str, ...]) -> list[t
             return found[at] + [
                 (split, file)
                 for parts, file in sorted(tree.files.items())
-                if parts[:-1] == at and file.suffix in suffixes and at not in homes
+                if parts[:-1] == at and file.suffix in suffixes and at not in parents
                 if (split := split_titled(_stem(parts))) and split not in have
             ]
     return []

@@ -142,9 +142,9 @@ def _parts(kind: str, values: np.ndarray) -> dict[str, np.ndarray]:
     """The numbers that a column offers. A date is in days, and offers its cycles too."""
     parts = {"value": values, "missing": np.isnan(values).astype(np.float64)}
     if kind == DATE:
-        for cycle, turns in (("year", values / _YEAR), ("day", values % 1)):
-            parts[f"{cycle}_sin"] = np.sin(2 * np.pi * turns)
-            parts[f"{cycle}_cos"] = np.cos(2 * np.pi * turns)
+        for cycle, phase in (("year", values / _YEAR), ("day", values % 1)):
+            parts[f"{cycle}_sin"] = np.sin(2 * np.pi * phase)
+            parts[f"{cycle}_cos"] = np.cos(2 * np.pi * phase)
         for i, day in enumerate(("thu", "fri", "sat", "sun", "mon", "tue", "wed")):
             parts[day] = np.where(np.isnan(values), np.nan, np.floor(values) % 7 == i)
     return parts

@@ -42,7 +42,7 @@ def holds_numbers(sample: Series, version: int) -> bool:
     if version > 1 and sample.str.match(_CLOCK).mean() >= 0.5:
         return True
     parts = _split(sample, version)
-    numeric = _spelt(parts.digits, ".,")
+    numeric = _is_number(parts.digits, ".,")
     suffixed = numeric & (parts.suffix != "")
     if version > 1 and suffixed.any():
         # A few values such as 3G, 4G and LTE are names, unless all measure the same thing.
@@ -160,7 +160,7 @@ def _parse(sheet: Sheet, name: str, text: Series, like: Column) -> tuple[Series,
         stored = column[column.map(pd.api.types.is_float).astype(bool)].dropna()
     digits = parts.digits.drop(stored.index)
     mark = _decimal_mark(sheet, name, digits, like)
-    cells.refuse(sheet, name, digits.index[~_spelt(digits, mark)], "numbers")
+    cells.refuse(sheet, name, digits.index[~_is_number(digits, mark)], "numbers")
     digits = digits.str.replace(f"[ '{'.' if mark == ',' else ','}]", "", regex=True)
     values = digits.str.replace(mark, ".").astype("float64[pyarrow]").astype(np.float64)
     values = values.reindex(text.index).fillna(stored.astype(np.float64))
@@ -176,20 +176,20 @@ def _parse(sheet: Sheet, name: str, text: Series, like: Column) -> tuple[Series,
     return values, written, mark
 
 
-def _spelt(text: Series, marks: str) -> np.ndarray:
+def _is_number(text: Series, marks: str) -> np.ndarray:
     """Which cells are numbers, with one of these decimal marks."""
     return np.any([text.str.fullmatch(_SPELLINGS[m]).to_numpy(bool) for m in marks], axis=0)
 
 
 def _votes_for_comma(text: Series) -> int:
     """How many more cells can be read only with a decimal comma than only with a point."""
-    return int(_spelt(text, ",").sum()) - int(_spelt(text, ".").sum())
+    return int(_is_number(text, ",").sum()) - int(_is_number(text, ".").sum())
 
 
 def _decimal_mark(sheet: Sheet, name: str, digits: Series, like: Column) -> str:
     """Settles whether 1.234 is above a thousand: by the column, the table, or the model's table."""
     has_mark = digits.str.contains("[.,]").to_numpy(bool)
-    marked = digits[has_mark & _spelt(digits, ".,")]
+    marked = digits[has_mark & _is_number(digits, ".,")]
     if marked.empty:
         return like.decimal_mark
     if votes := _votes_for_comma(marked) or _table_votes_for_comma(sheet):
@@ -253,9 +253,9 @@ def _factor_for_bare(bare: Series, others: Series, unit: str) -> float:
     if not bare.any() or _is_money(unit):
         return 1.0
     if unit == "%":
-        return _percent_factor(_size(bare), _size(others))
+        return _percent_factor(_rms(bare), _rms(others))
     if not unit:  # 295 beside 300 K is more likely a temperature that lacks its unit.
-        return math.nan if 0.8 * _size(others) < _size(bare) < 1.25 * _size(others) else 1.0
+        return math.nan if 0.8 * _rms(others) < _rms(bare) < 1.25 * _rms(others) else 1.0
     return math.nan
 
 
@@ -267,9 +267,9 @@ def _factor_for_model(sheet: Sheet, name: str, values: Series, unit: str, like: 
     if given == wanted or not like.parts:
         factor = 1.0
     elif not unit and like.unit == "%":
-        factor = _percent_factor(_size(values), trained_size)
+        factor = _percent_factor(_rms(values), trained_size)
     elif unit == "%" and not like.unit:
-        factor = 1 / _percent_factor(trained_size, _size(values))
+        factor = 1 / _percent_factor(trained_size, _rms(values))
     elif not unit:  # The model's unit is implied, unless it is a multiplier such as M.
         factor = math.nan if wanted.quantity == PLAIN else 1.0
     elif given.quantity == wanted.quantity:
@@ -295,7 +295,7 @@ def _percent_factor(bare_size: float, percent_size: float) -> float:
     return 1.0 if bare_size > percent_size / 5 else math.nan
 
 
-def _size(values: Series) -> float:
+def _rms(values: Series) -> float:
     """The root mean square."""
     return float(np.sqrt(np.mean(np.square(values))))
 

@@ -91,8 +91,8 @@ class TableTasks:
             owner = np.repeat(np.arange(len(table.tasks)), self._sizes)
             before = np.arange(len(owner)) - table.starts[owner]
             later = np.diff(table.order, prepend=np.inf) > 0
-            self._moments = np.flatnonzero(later & (before >= np.maximum(self._known[owner], 1)))
-            self._first_moment = np.searchsorted(self._moments, table.starts)
+            self._cut_points = np.flatnonzero(later & (before >= np.maximum(self._known[owner], 1)))
+            self._first_cut_point = np.searchsorted(self._cut_points, table.starts)
 
     def for_scoring(self) -> "TableTasks":
         """The same supports with all other rows as queries, up to a limit.
@@ -115,8 +115,10 @@ class TableTasks:
             return tasks[np.atleast_1d(indices) % len(tasks)]
         sizes = self._sizes[tasks]
         ends = np.cumsum(np.minimum(sizes, _LARGEST_SHARE * np.median(sizes)))
-        turns = (np.atleast_1d(indices) * _GOLDEN) % 1  # Spread evenly, in any stretch of episodes.
-        return tasks[np.searchsorted(ends, turns * ends[-1], side="right")]
+        fractions = (
+            np.atleast_1d(indices) * _GOLDEN
+        ) % 1  # Spread evenly, in any stretch of episodes.
+        return tasks[np.searchsorted(ends, fractions * ends[-1], side="right")]
 
     def rows(self, split: str, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The table's rows in each support and each query set; -1 is padding."""
@@ -130,9 +132,9 @@ class TableTasks:
             places = starts + _shuffled(keys, sizes[:, 0], count)
             drawn = places[:, : self.shots], np.take_along_axis(places, query, 1)
         else:
-            first, end = self._first_moment[owners], self._first_moment[owners + 1]
-            moments = self._moments[first + (draws.uniform(keys) * (end - first)).astype(int)]
-            earliest = moments[:, None] - known
+            first, end = self._first_cut_point[owners], self._first_cut_point[owners + 1]
+            cut_points = self._cut_points[first + (draws.uniform(keys) * (end - first)).astype(int)]
+            earliest = cut_points[:, None] - known
             drawn, sizes = (earliest + support, earliest + query), starts + sizes - earliest
         return np.where(support < known, drawn[0], -1), np.where(query < sizes, drawn[1], -1)
 

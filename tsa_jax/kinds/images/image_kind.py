@@ -170,7 +170,7 @@ class Images(TaskKind):
                 notice(
                     f"The {split} split of {dataset.name} holds training images of "
                     f"{record['name']}, which flatter the score: "
-                    f"{some(f'{x.name} ({x.seen} of {x.checked} checked)' for x in found)}."
+                    f"{some(f'{x.name} ({x.leaked} of {x.checked} checked)' for x in found)}."
                 )
 
     def shots(self, given: PartialConfig) -> int:
