@@ -77,7 +77,7 @@ def test_without_file_locks_a_live_run_keeps_its_workdir_and_a_killed_does_not(
             Workdir(tmp_path, 1).claimed({}, lambda: None).__enter__()
 
 
-def test_without_file_locks_processes_still_take_turns_at_the_cache(tmp_path, monkeypatch):
+def test_without_file_locks_processes_still_fill_the_cache_one_at_a_time(tmp_path, monkeypatch):
     def fill(name):
         with cache_lock(tmp_path / "images.bin", name):
             order.append(name)

@@ -18,14 +18,14 @@ X_RANGE = (-5.0, 5.0)
 
 
 class Family(NamedTuple):
-    """`y = function(x, *parameters)`, with each parameter uniform over its range."""
+    """A family of curves `y = function(x, *parameters)`, with uniformly drawn parameters."""
 
     name: str
     function: Callable[..., np.ndarray]
     ranges: tuple[tuple[float, float], ...]
 
     def evaluate(self, keys: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The functions that `keys [tasks]` draw, at `x [tasks, n]`."""
+        """Draws one curve for each of `keys [tasks]`, and evaluates it at `x [tasks, n]`."""
         low, high = np.transpose(self.ranges)
         parameters = low + (high - low) * draws.uniform(draws.split(keys, len(self.ranges)))
         return self.function(x, *parameters.T[..., None])
@@ -75,14 +75,24 @@ SUITES: dict[str, Suite] = {
 
 
 class RegressionTasks:
-    """Numbered regression tasks, with `x` uniform on [-5, 5]. The domains are the families.
+    """Few-shot regression tasks: each is a random curve, sampled at `x` uniform on [-5, 5].
+
+    Task `i` is from family `i % len(domains)` of the suite, and is the same whenever it is drawn.
 
     Args:
         suite: `regression` (sinusoids, lines and parabolas), MMAML's `regression2` or
             `regression5`, or `regression_hsml`.
         shots: Support points in a task.
         queries: Query points in a task.
-        seed: With the split and the index, it decides a task.
+        seed: A task is a function of this seed, its split and its index.
+
+    Example:
+        >>> tasks = RegressionTasks("regression", shots=5, queries=15)
+        >>> tasks.domains
+        ('sinusoid', 'linear', 'quadratic')
+        >>> task = tasks.sample("train", np.arange(4))
+        >>> task.support.inputs.shape, task.query.targets.shape
+        ((4, 5, 1), (4, 15, 1))
     """
 
     def __init__(
@@ -97,17 +107,18 @@ class RegressionTasks:
 
     @property
     def domains(self) -> tuple[str, ...]:
+        """The names of the curve families. Results are reported for each."""
         return tuple(family.name for family in self._families)
 
     def sample(self, split: str, indices: np.ndarray) -> Task:
-        """Tasks whose inputs and targets are float32 `[len(indices), points, 1]`."""
+        """Returns the tasks with these indices, as float32 arrays `[len(indices), points, 1]`."""
         check_split(split)
         indices = np.atleast_1d(indices)
         points = draws.keys(indices, self.seed, split, "points")
         u = draws.uniform(draws.split(points, 3 * (self.shots + self.queries))).astype(np.float32)
         x = X_RANGE[0] + (X_RANGE[1] - X_RANGE[0]) * u[:, 0::3]
         y = self._evaluate(split, indices, x)
-        if self._noise:  # Box-Muller. The floor keeps the logarithm finite.
+        if self._noise:  # The Box-Muller transform. The lower bound keeps the log finite.
             radius = np.sqrt(-2 * np.log(np.maximum(u[:, 1::3], 1e-30)))
             y += self._noise * radius * np.cos(2 * np.pi * u[:, 2::3])
         support, query = (
@@ -117,7 +128,7 @@ class RegressionTasks:
         return Task(support, query)
 
     def curve(self, split: str, index: int, x: np.ndarray) -> np.ndarray:
-        """One task's function without noise, at `x` of any shape."""
+        """Evaluates one task's true function, without noise, at `x` of any shape."""
         check_split(split)
         x = np.asarray(x, np.float32)
         return self._evaluate(split, np.array([index]), x.reshape(1, -1)).reshape(x.shape)

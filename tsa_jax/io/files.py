@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-# `pathlib` turns `gs://` into `gs:/`.
+# A single slash is accepted too, because `pathlib` turns `gs://` into `gs:/`.
 _URL = re.compile(r"(?:(gs|s3|az):/+|([a-zA-Z][a-zA-Z0-9+]+)://)(.*)", re.DOTALL)
 _guards: dict[pathlib.Path, Callable[[], None]] = {}
 
@@ -20,7 +20,7 @@ def is_url(path: str | os.PathLike[str]) -> bool:
 
 
 def as_path(path: str | os.PathLike[str]) -> pathlib.Path:
-    """A path with `~` expanded; or for a URL an `epath.Path`, which has the same usual methods.
+    """Returns a local path with `~` expanded, or for a URL an `epath.Path` with the same methods.
 
     A URL cannot be given to `open`, `os` or `shutil`, nor be appended to or renamed.
     """
@@ -32,7 +32,7 @@ def as_path(path: str | os.PathLike[str]) -> pathlib.Path:
 
 
 def full_name(path: str | os.PathLike[str], *, follow_links: bool = False) -> str:
-    """One spelling of a path, which holds from any working directory."""
+    """Returns an absolute path or a normalized URL, which is valid from any working directory."""
     if is_url(path):
         return str(as_path(path))
     return (os.path.realpath if follow_links else os.path.abspath)(os.path.expanduser(path))
@@ -46,7 +46,7 @@ def cache_root() -> pathlib.Path:
 
 
 def is_stream(path: pathlib.Path) -> bool:
-    """A pipe or a device; or a name such as /dev/stdout, even if that leads to a file."""
+    """Whether `path` is a pipe, a device or a name like /dev/stdout, which cannot be replaced."""
     open_file = str(path.parent) in ("/dev", "/dev/fd", "/proc/self/fd")
     there = not is_url(path) and path.exists() and not path.is_dir()
     return there and (open_file or not path.is_file())
@@ -62,7 +62,7 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
 
 
 def replace(path: pathlib.Path, data: bytes) -> None:
-    """`write_atomically`, whether or not the folder is still this process's."""
+    """Writes atomically without checking the folder's lease. The lease itself uses this."""
     if is_url(path):
         path.write_bytes(data)  # An object appears whole or not at all.
         return
@@ -71,7 +71,8 @@ def replace(path: pathlib.Path, data: bytes) -> None:
             stream.write(data)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")  # Hosts share pids.
+    # A process id would not be unique among hosts.
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
     try:
         with open(draft, "wb") as file:
             file.write(data)
@@ -94,7 +95,7 @@ def remove_tree(folder: pathlib.Path) -> None:
 
 @contextlib.contextmanager
 def staged(folder: str | os.PathLike[str], last: str = "") -> Iterator[pathlib.Path]:
-    """A local name for writing `folder`. For a URL, its files are uploaded when the block ends.
+    """Yields a local folder to write to. For a URL, its files are uploaded when the block ends.
 
     Args:
         last: The name of a file to upload after all the others.
@@ -113,7 +114,7 @@ def staged(folder: str | os.PathLike[str], last: str = "") -> Iterator[pathlib.P
 
 @contextlib.contextmanager
 def fetched(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """A local name for reading a file or a folder. For a URL, that is a temporary copy."""
+    """Yields a local path to read a file or folder from. For a URL, it is a temporary copy."""
     if not is_url(path):
         yield path
         return
@@ -128,7 +129,7 @@ def fetched(path: pathlib.Path) -> Iterator[pathlib.Path]:
 
 @contextlib.contextmanager
 def guarded(folder: pathlib.Path, check: Callable[[], None]) -> Iterator[None]:
-    """Within this block `check` is called, and may raise, before any change below `folder`."""
+    """Calls `check` before every write below `folder` in this block. It raises to forbid one."""
     _guards[folder] = check
     try:
         yield
@@ -137,7 +138,7 @@ def guarded(folder: pathlib.Path, check: Callable[[], None]) -> Iterator[None]:
 
 
 def confirm(path: pathlib.Path) -> None:
-    """Raises if `path` is in a folder that this process has lost to another."""
+    """Raises if `path` is in a folder whose lease another process has taken over."""
     for folder, check in list(_guards.items()):
         if path.parts[: len(folder.parts)] == folder.parts:
             check()

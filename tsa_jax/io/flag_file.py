@@ -1,4 +1,4 @@
-"""Flag files: one flag a line, as a run writes them and as people save them."""
+"""Writing and reading flag files, which hold one command-line flag on each line."""
 
 import ast
 import os
@@ -20,17 +20,21 @@ _NEEDS_QUOTES = re.compile(r"""^[\s'"$]|[\s;,\\]$|\s#|(^|\s)--\w""")
 
 
 def flag_file(config: Mapping[str, Any]) -> str:
-    """Flags that repeat a run."""
+    """Returns the text of a flag file that repeats a run with these settings."""
     pairs = [("dataset", spec) for spec in config["dataset"]]
     pairs += [(name, as_text(value)) for name, value in config.items() if name != "dataset"]
     return "".join(f"--{name}={_quoted(text)}\n" for name, text in pairs)
 
 
 def read_flag_file(path: str, names: Container[str]) -> list[str]:
-    """The flags. Blank lines, comments, a title, quotes and a final `;` or `\\` may occur.
+    """Returns a file's flags as command-line arguments.
+
+    Blank lines, comments, a title, quotes and a final `;` or backslash are tolerated.
 
     Args:
-        names: Words that a title cannot start with, as they are flags that lack their dashes.
+        path: A local path or a URL.
+        names: The known flag names. A line that starts with one is reported as a flag that lacks
+            its dashes, and is not skipped as a title.
     """
     found: list[str] = []
     text = decode_text(as_path(path).read_bytes(), path) if is_url(path) else read_text(path)
@@ -74,7 +78,7 @@ def _unescaped(literal: str, where: str) -> str:
 
 
 def _as_argument(text: str) -> str:
-    """What the command line would hold, even in a locale that has no such letters."""
+    """Encodes text as `sys.argv` would hold it, even if the locale lacks its characters."""
     try:
         os.fsencode(text)
     except UnicodeEncodeError:

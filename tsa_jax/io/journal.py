@@ -1,4 +1,4 @@
-"""Signatures saved as they are computed, so that a stopped clustering pass goes on from there."""
+"""Saving task signatures as they are computed, so that a stopped clustering pass can resume."""
 
 import functools
 import io
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class Journal:
-    """Rows by task index, in a folder of files. With no folder, nothing is kept.
+    """An append-only store of signatures by task index. With no folder, it keeps nothing.
 
     All hosts call `read` and `add` together. Only the leader touches the folder, so a pass
     resumes on any number of hosts.
@@ -33,7 +33,7 @@ class Journal:
         self._pending: list[tuple[np.ndarray, np.ndarray]] = []
 
     def read(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the indices and rows of each sound file."""
+        """Yields the task indices and the signatures in each undamaged file."""
         parts = self._parts()
         while self._directory and (part := parallel.from_leader(lambda: next(parts, None))):
             yield part
@@ -49,17 +49,19 @@ class Journal:
                 _log.warning("%s is damaged. Its signatures will be computed again.", path)
 
     def foreign(self) -> UserError:
-        """The refusal to go on from another experiment's rows."""
+        """Returns the error to raise if the stored signatures belong to another experiment."""
         return UserError(
             f"The signatures in {self._directory} are of another experiment. Use a new directory, "
             "or delete that one."
         )
 
     def add(self, indices: np.ndarray, rows: np.ndarray, new: np.ndarray) -> None:
-        """Notes the rows that are `new`, and now and then writes them out.
+        """Buffers newly computed signatures, and writes them out from time to time.
 
         Args:
-            indices, rows, new: This host's, `[local devices, width, ...]`.
+            indices: This host's task indices, `[local devices, tasks]`.
+            rows: Their signatures, `[local devices, tasks, ...]`.
+            new: A mask shaped as `indices`, of the signatures to store.
         """
         if not self._directory:
             return

@@ -1,12 +1,13 @@
-"""A lock for storage that has none: a file that its holder keeps rewriting.
+"""A lock for storage without file locks: a lease file that its holder keeps rewriting.
 
-It needs only that a listing shows every file written before it, which buckets promise. No two
-clocks are compared: a holder is dead once a newcomer has watched its file stand still for the
-time that the file itself states.
+It needs only that a listing shows every file written before it, which buckets guarantee. Clocks on
+different hosts are never compared. A holder counts as dead once a newcomer has watched its file
+stay unchanged for the duration that the file states.
 
-A file is named `TURN-RANDOM.json`. A newcomer writes the next turn's and then looks at the others;
-a holder rewrites its own and then looks for a later one. So if the two race, at least one sees the
-other, and gives way. The last file stays behind, marked as free, so that a turn is never reused.
+A file is named `GENERATION-RANDOM.json`. A newcomer writes a file of the next generation and then
+checks that the others are unchanged. A holder rewrites its own file and then checks for a later
+generation. So if the two race, at least one sees the other and backs off. The last file stays
+behind, marked as free, so that a generation number is never reused.
 """
 
 import contextlib
@@ -32,13 +33,13 @@ NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # How mounts refuse `
 _SECONDS, _HEARTBEATS = (
     "30",
     6,
-)  # How long a silent holder is waited for, and its writes in that time.
+)  # The default duration of a lease, and how many times its holder renews it in that time.
 _NAME = re.compile(r"\d+-\w+\.json")
 _log = logging.getLogger(__name__)
 
 
 class Taken(UserError):
-    """Another live run has the directory."""
+    """Raised when another live run holds the directory."""
 
     def __init__(self, directory: pathlib.Path, holder: str = "") -> None:
         super().__init__(
@@ -49,7 +50,10 @@ class Taken(UserError):
 
 @contextlib.contextmanager
 def held(directory: pathlib.Path) -> Iterator[None]:
-    """Takes the directory. If another run takes it over meanwhile, any write there raises."""
+    """Holds the directory's lease, and renews it from a background thread.
+
+    If another run takes the lease over in the meantime, any later write to the directory raises.
+    """
     lease, ended = _Lease(directory), threading.Event()
     lease.take()
 
@@ -67,7 +71,7 @@ def held(directory: pathlib.Path) -> Iterator[None]:
     finally:
         ended.set()
         keeper.join()
-        with contextlib.suppress(OSError):  # It will run out instead.
+        with contextlib.suppress(OSError):  # If the release fails, the lease expires by itself.
             lease.release()
 
 
@@ -84,7 +88,7 @@ class _Lease:
             if not self._outlast(before):
                 continue
             generation = 1 + max(map(_generation, before), default=0)
-            self._name, began = f"{turn}-{uuid.uuid4().hex}.json", _now()
+            self._name, began = f"{generation}-{uuid.uuid4().hex}.json", _now()
             self._write(self.seconds)
             if self._others() == before:
                 break
@@ -140,7 +144,10 @@ class _Lease:
         return found
 
     def _outlast(self, before: dict[str, bytes]) -> bool:
-        """Whether the files stay as they are for their time. Raises if one is being renewed."""
+        """Watches the lease files until they expire, and returns whether they stayed unchanged.
+
+        Raises `Taken` if a live holder renews one.
+        """
         wait = max((self._parse(content)[0] for content in before.values()), default=0)
         if wait:
             _log.warning("Waiting up to %g s to see whether %s is in use.", wait, self.directory)
@@ -156,7 +163,7 @@ class _Lease:
         return True
 
     def _parse(self, content: bytes) -> tuple[float, str]:
-        """A file's time and holder. A damaged one gets this run's time."""
+        """Returns a lease file's duration and holder. A damaged file gets this run's duration."""
         try:
             record = json.loads(content)
             newer = record["format_version"] > FORMAT_VERSION

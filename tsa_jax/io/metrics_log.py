@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_UPLOADS = 15
 
 
 def read_lines(workdir: pathlib.Path) -> list[Line]:
-    """The whole lines of a run's log. A kill may have cut off the last."""
+    """Reads a run's metrics. A last line that was cut off by a kill is ignored."""
     path, lines, stray = workdir / METRICS, [], []
     content = (path.read_bytes() if path.exists() else b"").decode("utf-8-sig", "replace")
     *texts, last = re.split("\r\n?|\n", content)
@@ -41,7 +41,7 @@ def _parsed(text: str) -> Line | None:
 
 
 class _AppendableFile:
-    """A file to append to. A bucket cannot append, so there `flush` writes it whole."""
+    """A file to append to. Buckets cannot append, so there `flush` uploads the whole file."""
 
     def __init__(self, path: pathlib.Path, start: bytes = b"") -> None:
         self._path, self._content, self._has_unsaved = path, bytearray(start), False
@@ -77,14 +77,15 @@ class MetricsLog:
             self._rewrite([x for x in read_lines(self._workdir) if x["phase"] != phase])
 
     def _rewrite(self, lines: list[Line]) -> None:
+        """Replaces the log with these lines, and queues them for TensorBoard."""
         self._logged = {_line_key(line) for line in lines}
         self._log = _AppendableFile(self._workdir / METRICS, b"".join(map(_as_json, lines)))
         self._events: dict[str, _AppendableFile] = {}
-        files.remove_tree(self._tensorboard)  # A copy of the log, so it is redone.
+        files.remove_tree(self._tensorboard)  # The event files are rebuilt from the log.
         self._backlog = lines  # Importing tensorboardX is slow, so it waits for the first step.
 
     def add(self, phase: str, step: int, values: dict[str, float]) -> None:
-        """Logs the finite ones of `values`."""
+        """Logs one step's metrics, leaving out any that are not finite."""
         line = {"phase": phase, "step": step}
         line |= {name: x for name, x in values.items() if math.isfinite(x)}
         if len(line) > 2 and _line_key(line) not in self._logged:
@@ -98,7 +99,7 @@ class MetricsLog:
                     self.flush()
 
     def flush(self) -> None:
-        """Stores every line. Do so before saving work, as a resumed run does not log that again."""
+        """Stores every line. Call it before a checkpoint: a resumed run skips the earlier steps."""
         try:
             for file in (self._log, *self._events.values()):
                 file.flush()
@@ -132,7 +133,11 @@ def _as_json(line: Line) -> bytes:
 
 
 def _as_event(line: Line) -> bytes:
-    """A TFRecord. `SummaryWriter` writes from a thread, where a full disk would go unreported."""
+    """Encodes a line as one record of a TensorBoard event file.
+
+    `SummaryWriter` is not used because it writes from a thread, where a full disk would go
+    unreported, and its writes would bypass the bucket client and the lease.
+    """
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c
 
@@ -145,4 +150,5 @@ def _as_event(line: Line) -> bytes:
 
 
 def _line_key(line: Line) -> tuple[Any, ...]:
+    """Identifies a line. A step may have one line of training metrics and one of validation."""
     return line["phase"], line["step"], "val" in line

@@ -10,7 +10,7 @@ from tsa_jax.core.types import PyTree
 
 
 def flatten(tree: PyTree) -> dict[str, np.ndarray]:
-    """The leaves by path. They are C-contiguous, because safetensors scrambles others."""
+    """Returns the leaves by dotted path, made C-contiguous because safetensors assumes that."""
     return {
         jax.tree_util.keystr(path, simple=True, separator="."): np.asarray(leaf, order="C")
         for path, leaf in jax.tree.leaves_with_path(tree)
@@ -18,7 +18,7 @@ def flatten(tree: PyTree) -> dict[str, np.ndarray]:
 
 
 def unflatten(like: PyTree, arrays: Mapping[str, np.ndarray]) -> PyTree:
-    """A tree with the structure of `like`. Raises `KeyError` unless the names match exactly."""
+    """Rebuilds a tree shaped as `like`. Raises `KeyError` unless the names match exactly."""
     paths, structure = jax.tree.flatten_with_path(like)
     names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
     if odd := set(names) ^ set(arrays):

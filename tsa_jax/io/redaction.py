@@ -1,11 +1,11 @@
-"""Taking this machine's folders out of settings that are about to be shared."""
+"""Removing local folder names from settings that are about to be shared."""
 
 import pathlib
 import re
 from collections.abc import Mapping
 from typing import Any
 
-# From the root, from a home folder, from a Windows drive or share, or in a bucket.
+# Matches a path that starts at the root, a home folder, a Windows drive or share, or a bucket.
 _ABSOLUTE = re.compile(r"(/|~\w*/|[A-Za-z]:[\\/]|\\\\|(gs|s3|az|file)://).")
 _NOT_PATHS = re.compile(r".*_columns?|frozen")  # Settings whose text may look like a path.
 
@@ -14,7 +14,7 @@ class PathRedactor:
     """Replaces each absolute path with its last part.
 
     Attributes:
-        names: What each path that was met has become.
+        names: The replacement of each path that has been redacted so far.
     """
 
     def __init__(self, numbered: bool = False) -> None:
@@ -23,7 +23,7 @@ class PathRedactor:
         self._numbered = numbered
 
     def settings(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        """A run's settings without folders, also within lists and options."""
+        """Returns a run's settings with every path redacted, also within lists and dicts."""
         return {
             name: value if _NOT_PATHS.fullmatch(name) else self._redacted(value)
             for name, value in config.items()

@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 
 class _Stored(dict[str, Any]):
-    """An object of a record, which names its file when a key that is needed is not there."""
+    """A JSON object that raises a `UserError` naming its file when a key is missing."""
 
     path = ""
 
@@ -49,7 +49,7 @@ def read_record(path: str | os.PathLike[str]) -> Record:
 
 
 def used_settings(record: Mapping[str, Any]) -> Record:
-    """The `config` of a run's settings or results, without what that run does not read."""
+    """Returns a record's `config`, without the settings that its run does not read."""
     unused = record.get("unused", ())
     return {name: value for name, value in record["config"].items() if name not in unused}
 

@@ -16,7 +16,7 @@ def folder_name(seed: object) -> str:
 
 
 def find(workdir: str | os.PathLike[str]) -> dict[int, pathlib.Path]:
-    """The runs in `workdir` by seed, in order; none if it is a run itself, or anything else."""
+    """Returns the run folders in `workdir` by seed, in order. A single run has none."""
     path = as_path(workdir)
     if not path.is_dir() or (path / SETTINGS).exists():
         return {}
@@ -26,7 +26,10 @@ def find(workdir: str | os.PathLike[str]) -> dict[int, pathlib.Path]:
 
 
 def one_run(workdir: str | os.PathLike[str]) -> pathlib.Path:
-    """`workdir`; or if it holds seeds, the lowest, as a choice by test score would flatter it."""
+    """Returns the folder of a single run: `workdir` itself, or the run with the lowest seed.
+
+    The best seed is not chosen, because selecting by test score would bias that score.
+    """
     if not (runs := find(workdir)):
         return as_path(workdir)
     seed, folder = next(iter(runs.items()))

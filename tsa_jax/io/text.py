@@ -1,4 +1,4 @@
-"""Text files as editors and spreadsheets save them."""
+"""Decoding text files in the encodings that editors and spreadsheets use."""
 
 import math
 import os
@@ -8,7 +8,8 @@ import unicodedata
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import reason
 
-# Ranked, since a short file fits several: `猫` in UTF-8 is also three letters of Windows-1252.
+# A short file is valid in several encodings, so the lowest rank wins. For example, `猫` in UTF-8 is
+# also three letters of Windows-1252.
 _ENCODINGS = {"utf_32": 0, "utf_16": 0, "utf_8": 0, "cp1252": 1, "latin_1": 2}
 _ENCODINGS |= {"utf_16_le": 3, "utf_16_be": 3}
 
@@ -29,12 +30,13 @@ def decode_text(data: bytes, name: str) -> str:
     texts = (str(fit) for fit in sorted(fits, key=lambda fit: _ENCODINGS[fit.encoding]))
     if (text := next((text for text in texts if "\0" not in text), None)) is None:
         raise UserError(f"{name} is not a text file, or is cut off. Save it as plain UTF-8 text.")
-    text = text.replace("\ufeff", "").rstrip("\x1a")  # Marks of joined and of DOS files.
+    # Remove byte-order marks, which concatenated files repeat, and DOS's end-of-file mark.
+    text = text.replace("\ufeff", "").rstrip("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def composed(name: str) -> str:
-    """One spelling for accents, which macOS stores apart from their letters."""
+    """Normalizes a name to Unicode NFC, because macOS stores accents apart from their letters."""
     return unicodedata.normalize("NFC", name)
 
 

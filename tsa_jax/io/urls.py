@@ -14,7 +14,7 @@ _PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}
 
 
 def parse(scheme: str, rest: str) -> "Url":
-    """Refuses what a client would take for a pattern, a version or a parent folder."""
+    """Makes a `Url`. Refuses names that a client would read as a glob, a version or a parent."""
     text = f"{scheme}://{rest}"
     if scheme not in _PACKAGES:
         raise UserError(f"Cannot use {text}. Give a path, or a gs://, s3:// or az:// URL.")
@@ -31,11 +31,12 @@ def _client(scheme: str) -> Any:
 
 
 class Url(PosixGPath):
-    """An `epath.Path` that a run can rely on.
+    """An `epath.Path` with the consistency and the errors that leases and checkpoints need.
 
-    A plain one caches listings, and so misses what another process writes; takes a failed request
-    for a missing folder; may create a bucket in `mkdir`; and raises errors of many kinds. Here a
-    file is written in one request, and every failure is an `OSError` that names it.
+    A plain `epath.Path` caches listings, and so misses what another process writes. It also
+    mistakes a failed request for a missing folder, may create a bucket in `mkdir`, and raises
+    errors of many types. Here nothing is cached, a file is written in one request, and every
+    failure is an `OSError` that names the file.
     """
 
     def _request(self, method: str, *arguments: Any, **options: Any) -> Any:
@@ -68,7 +69,7 @@ class Url(PosixGPath):
         return self
 
     def iterdir(self) -> Iterator[Self]:
-        """A folder with no files does not exist in a bucket, so a missing one is empty."""
+        """Lists a folder. A missing one is empty, since buckets have no empty folders."""
         try:
             found = self._request("ls", detail=False)
         except FileNotFoundError:

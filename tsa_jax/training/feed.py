@@ -1,10 +1,11 @@
-"""Getting numbered tasks onto this host's devices, in one of three ways with equal results.
+"""Getting tasks onto this host's devices. The three modes give identical tasks.
 
-| Way | The devices hold | The host sends |
-|---|---|---|
-| `resident` | The split's bytes | Row numbers and moves |
-| `streamed` | | The examples' bytes, and moves |
-| `host` | | Finished tasks |
+- `resident`: the devices hold the whole split, and the host sends row numbers and augmentation
+codes.
+
+- `streamed`: the host sends the examples' raw bytes and the augmentation codes.
+
+- `host`: the host builds finished tasks with the source's `sample`, and sends those.
 """
 
 import functools
@@ -23,25 +24,26 @@ from tsa_jax.data.images.example_store import ExampleStore
 from tsa_jax.training import batches, memory
 
 MODES = ("resident", "streamed", "host")
-_SHARE = 8  # A resident split takes at most one part in this many of a device's memory.
-KEPT_SPLITS = 3  # The most that are resident at once.
-_held: dict[Hashable, PyTree] = {}  # The most recently used comes last.
+_SHARE = 8  # A resident split may take at most an eighth of a device's memory.
+KEPT_SPLITS = 3  # The most splits that are resident at once.
+_held: dict[Hashable, PyTree] = {}  # The resident splits, with the most recently used last.
 
 
 class Feed:
-    """One split of a source.
+    """Sends the tasks of one split of a task source to the devices.
 
     Attributes:
-        way: One of `WAYS`. Every host chooses alike, from sizes and `TSA_JAX_FEED`.
-        arrange: What `finish` needs, besides `stored` and the tasks' `parts`.
+        mode: One of `MODES`. It follows from the platform, the split's size and `TSA_JAX_FEED`, so
+            every host chooses the same.
+        arrange: The function that `finish` builds a task with; None in `host` mode.
     """
 
     def __init__(self, tasks: TaskSource, split: str) -> None:
         self._tasks, self._split = tasks, split
         mode = os.environ.get("TSA_JAX_FEED", "")
         if mode not in ("", *MODES):
-            raise UserError(f"TSA_JAX_FEED must be one of {', '.join(WAYS)}, not {way!r}.")
-        # CPU devices share the host's cores and memory, and NumPy moves pixels faster than XLA.
+            raise UserError(f"TSA_JAX_FEED must be one of {', '.join(MODES)}, not {mode!r}.")
+        # CPU devices share the host's cores and memory, and NumPy augments faster than XLA.
         on_host = mode == "host" or (not mode and target.platform() == "cpu")
         self._gather_plan = None if on_host else gather_plan_of(tasks, split)
         self.mode, self.arrange, self._resident = "host", None, None
@@ -56,20 +58,21 @@ class Feed:
         return _upload(self._resident) if self._resident else None
 
     def parts(self, indices: np.ndarray) -> PyTree:
-        """Starts sending what is needed for the tasks with `indices [local devices, ...]`."""
+        """Starts uploading what `finish` needs for tasks with `indices [local devices, ...]`."""
         with jax.profiler.TraceAnnotation("feed tasks"):
             return parallel.upload(self._parts_on_host(indices))
 
     def __call__(self, indices: np.ndarray) -> PyTree:
-        """The tasks with `indices [local devices, tasks]`, made by a small program of its own.
+        """Returns the tasks with `indices [local devices, tasks]`, on the devices.
 
-        So a program that uses them is compiled once for all splits.
+        A small separate program builds them, so that a program which consumes them does not depend
+        on the split's size and is compiled only once.
         """
         parts = self.parts(indices)
         return _program(self.arrange)(self.stored, parts) if self.arrange else parts
 
     def placeholders(self, shape: tuple[int, ...]) -> tuple[PyTree, PyTree]:
-        """Stand-ins for `stored`, and for the `parts` of indices of this shape."""
+        """Returns abstract arrays for `stored`, and for the `parts` of indices of this shape."""
         parts = parallel.placeholders(self._parts_on_host(np.zeros((), int)), *shape)
         if not self._resident:
             return None, parts
@@ -77,7 +80,7 @@ class Feed:
         return parallel.placeholders(example, shape[0], self._resident.rows), parts
 
     def resident(self) -> tuple[Hashable, int] | None:
-        """The name and the bytes of what stays on each device, if anything does."""
+        """Returns the key and the size in bytes of the resident split, or None if there is none."""
         return (_name(self._resident), _bytes(self._resident)) if self._resident else None
 
     def calls(self, shape: tuple[int, ...]) -> list[parallel.Call]:
@@ -97,13 +100,13 @@ class Feed:
 
 
 def finish(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
-    """On a device, a stack of tasks from their parts."""
+    """Builds a stack of tasks on a device from `Feed.arrange`, `Feed.stored` and `Feed.parts`."""
     if arrange is None:
         return parts
     examples = parts.rows
     if stored is not None:
         examples = jax.tree.map(lambda x: x.take(parts.rows, axis=0, mode="clip"), stored)
-    # Otherwise XLA may gather again for each use that a step makes of the inputs.
+    # Without the barrier, XLA may repeat the gather for each use of the inputs in a step.
     return jax.lax.optimization_barrier(jax.vmap(arrange)(examples, parts))
 
 
@@ -121,7 +124,7 @@ def _fits(store: ExampleStore) -> bool:
 
 
 def _upload(store: ExampleStore) -> PyTree:
-    """Puts every row on every device, once for all the phases and passes that use the split."""
+    """Copies a whole split to every device, or returns the copy that is already there."""
     key = _name(store)
     if (stored := _held.pop(key, None)) is None:
         for old in list(_held)[: 1 - KEPT_SPLITS]:

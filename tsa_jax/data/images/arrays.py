@@ -26,7 +26,7 @@ def dataset_from_arrays(
     min_classes: int | None = None,
     bit_depth: int | None = None,
 ) -> ImageDataset:
-    """Makes a dataset in memory, with no cache file.
+    """Makes a dataset from images and labels in memory, without writing a cache file.
 
     Args:
         images: An array `[n, height, width]` or `[n, height, width, channels]`, or a sequence of
@@ -38,7 +38,12 @@ def dataset_from_arrays(
             training if `"train"` is left out. By default the classes are split by their names.
         mirror: Whether a horizontal flip keeps an image's class.
         min_classes: As in `load_dataset`.
-        bit_depth: Likewise.
+        bit_depth: As in `load_dataset`.
+
+    Example:
+        >>> images = np.random.default_rng(0).integers(0, 256, (200, 8, 8, 3), np.uint8)
+        >>> dataset_from_arrays(images, np.arange(200) % 20, name="noise")
+        ImageDataset('noise', 10/5/5 classes, 8 px)
     """
     labels = np.asarray(labels)
     if labels.ndim == 2 and labels.shape[1] == 1:
@@ -80,6 +85,7 @@ def _class_name(label: Any) -> str:
 def _given_splits(
     source: str, names: set[str], splits: Mapping[str, Iterable[Any]]
 ) -> dict[str, str]:
+    """Validates the user's `splits`, and returns the split of every class name."""
     if not isinstance(splits, Mapping) or not all(split_named(str(key)) for key in splits):
         raise UserError("splits must map 'train', 'val' and 'test' to lists of their labels.")
     pairs = [(split_named(s) or "", _class_name(c)) for s, listed in splits.items() for c in listed]

@@ -6,26 +6,31 @@ from tsa_jax.data import draws
 
 
 def to_inputs(images: np.ndarray) -> np.ndarray:
-    """uint8 pixels as float32 in [0, 1]."""
+    """Converts uint8 pixels to float32 in [0, 1]."""
     inputs = images.astype(np.float32)
     inputs /= 255
     return inputs
 
 
 def max_shift_for(size: int) -> int:
-    """The most pixels that an image is shifted by, each way."""
+    """Returns the largest shift, in pixels in each direction, for images of this size."""
     return size // 8
 
 
 def draw_flips(keys: np.ndarray) -> np.ndarray:
-    """True for each key with probability ½."""
+    """Draws whether to flip, with probability ½, for each key."""
     return keys < np.uint64(1 << 63)
 
 
 def draw_augmentation(
     keys: np.ndarray, size: int, mirror: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each key, whether to flip, and the top and the left of a window on the padded image."""
+    """Draws a flip and a crop for each key.
+
+    Returns:
+        Whether to flip, and the top and left of the crop in an image that is padded by
+        `max_shift_for(size)` on every side. Each has the shape of `keys`.
+    """
     top, left = (
         draws.below(draws.nth(keys, i), 2 * max_shift_for(size) + 1, np.int32) for i in (0, 1)
     )
@@ -33,14 +38,14 @@ def draw_augmentation(
 
 
 def flip(images: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    """Mirrors those of `images [..., H, W, 3]` that are `chosen [...]`."""
+    """Flips horizontally those of `images [..., H, W, 3]` where `chosen [...]` is true."""
     images = images.copy()
     images[chosen] = images[chosen].take(np.arange(images.shape[-2])[::-1], axis=-2)
     return images
 
 
 def shift_and_flip(images: np.ndarray, keys: np.ndarray, mirror: bool) -> np.ndarray:
-    """Moves each image by up to an eighth of its size each way, and flips it if `mirror`.
+    """Randomly shifts each image by up to an eighth of its size, and flips some if `mirror`.
 
     The gap is filled by reflection where mirroring is harmless, and otherwise with the edge
     pixels: a reflection would add strokes to a character.
@@ -54,7 +59,8 @@ def shift_and_flip(images: np.ndarray, keys: np.ndarray, mirror: bool) -> np.nda
     if mirror:
         flat = flip(flat, flipped)
     border = np.pad(np.arange(size), max_shift, mode="reflect" if mirror else "edge")
-    # Whole rows are gathered, then cut from a view of the padded width: both copy long runs.
+    # Gather whole rows, pad them, and crop through a sliding-window view. This copies long runs of
+    # bytes, which is much faster than indexing single pixels.
     each = np.arange(len(flat))
     wide = flat[each[:, None], border[top[:, None] + np.arange(size)]]
     wide = np.concatenate(

@@ -1,4 +1,4 @@
-"""The standard datasets: what their files are called, and where they come from."""
+"""The standard datasets: what their files are called, and how to download the public ones."""
 
 import os
 import pathlib
@@ -14,6 +14,8 @@ from tsa_jax.io.locks import cache_lock
 
 
 class Download(NamedTuple):
+    """A file to fetch, with its checksum in the form `md5:HEX`."""
+
     url: str
     checksum: str
 
@@ -25,8 +27,8 @@ class Benchmark(NamedTuple):
         size: The usual image size.
         classes: The standard numbers of train, val and test classes.
         names: What its folder or archive may be called, without case or punctuation.
-        loose: A pattern for its files where they lie directly in the data folder.
-        wanted: The files to ask the user for.
+        loose: A regular expression for its files, if they are directly in the data folder.
+        wanted: A description of its files, for the error message when they are missing.
         mirror: Whether a horizontal flip keeps the class.
         downloads: The publisher's files, where they can be fetched without an account.
     """
@@ -41,6 +43,7 @@ class Benchmark(NamedTuple):
 
 
 def _hsml(folder: str, pickle: str, *names: str) -> Benchmark:
+    """Describes one of the three photo datasets of HSML (Yao et al., 2019)."""
     return Benchmark(
         size=84,
         classes=(64, 16, 20),
@@ -104,7 +107,7 @@ BENCHMARKS = {
 MIXTURES = {"aircraft_birds_fungi": ("aircraft", "birds", "fungi")}
 
 CURVES = ("regression", "regression2", "regression5", "regression_hsml")
-"""Names that stand for generated tasks, and so never for a file."""
+"""The names of the generated regression suites. They are never looked up as files."""
 
 # Bertinetto et al., "Meta-learning with differentiable closed-form solvers", 2019.
 CIFAR_FS_HELD_OUT = {
@@ -127,15 +130,20 @@ CIFAR_FS_HELD_OUT = {
 
 
 def offline() -> bool:
+    """Returns whether `TSA_JAX_OFFLINE` forbids downloads."""
     return os.environ.get("TSA_JAX_OFFLINE", "").lower() not in ("", "0", "false", "no")
 
 
 def download_path(download: Download) -> pathlib.Path:
+    """Returns where in the cache a download is kept."""
     return cache_root() / "downloads" / download.url.rpartition("/")[2]
 
 
 def fetch(downloads: Sequence[Download], remedy: str) -> list[pathlib.Path]:
-    """Downloads what is missing. A file gets its name only once its checksum is right."""
+    """Downloads the files that are not in the cache, and returns the paths of all of them.
+
+    A file gets its final name only once its checksum is right. `remedy` ends any error message.
+    """
     for download in downloads:
         if not (path := download_path(download)).exists():
             with cache_lock(path.parent, path.name):

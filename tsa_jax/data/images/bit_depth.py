@@ -1,4 +1,4 @@
-"""From a sensor's values to 8 bits.
+"""Converting images of any bit depth to 8 bits.
 
 A camera or a scanner often writes 10, 12 or 14 bits into a 16-bit file without saying so. The
 bits in use are judged from the largest value, over a whole dataset, so that a dark image stays
@@ -18,16 +18,20 @@ def check_bit_depth(bits: int | None) -> None:
 
 
 def bits_for(peak: int) -> int:
-    """The fewest of 8, 10, 12, ... bits that hold `peak`."""
+    """Returns the smallest bit depth among 8, 10, 12, ... that can hold the value `peak`."""
     return max(8, (peak.bit_length() + 1) // 2 * 2)
 
 
 def to_uint8(array: np.ndarray, bits: int | None, name: str) -> tuple[np.ndarray, int | None]:
-    """uint8 pixels, and the largest value if `array` holds integers of more than a byte.
+    """Scales an image to uint8.
 
     Args:
-        array: `[H, W]`, or `[H, W, 2 to 4]`, where a second or fourth band is opacity.
-        bits: How many bits those integers use. By default, as many as this array needs.
+        array: `[H, W]`, or `[H, W, 2 to 4]`, where a second or fourth channel is opacity.
+        bits: The bit depth of integer values. By default, the smallest that holds this array.
+        name: What error messages call the image.
+
+    Returns:
+        The pixels, and the largest original value if `array` holds integers other than uint8.
     """
     if array.dtype == np.uint8:
         return array, None

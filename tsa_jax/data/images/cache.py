@@ -29,10 +29,12 @@ _VERSION = 3  # Raise it when the layout, or the pixels that a source decodes to
 _READ_BYTES = 1 << 18
 
 Reader = Callable[[contextlib.ExitStack], Contents]
-"""Lists a source's examples. What it opens, it leaves on the stack."""
+"""Lists a source's examples. It registers the files that it opens on the given exit stack."""
 
 
 class Decoded(NamedTuple):
+    """The contents of a cache file. `pixels` is a memory map, uint8 `[n, size, size, 3]`."""
+
     pixels: np.ndarray
     classes: list[StoredClass]
     notices: list[str]
@@ -48,11 +50,15 @@ def cached(
     bits: int | None,
     depth: int | None,
 ) -> Decoded:
-    """The images that `read` finds in `sources`, decoded again only if those have changed.
+    """Returns a source's decoded images, and decodes them again only if its files have changed.
 
     Args:
-        bits: The bit depth, if the user has given one.
-        depth: The class depth that `read` uses, likewise.
+        name: The dataset's name, for the cache file and for messages.
+        sources: The files and folders that hold the dataset.
+        size: The side that images are resized to.
+        read: Lists the examples. It is called only when the cache has to be built.
+        bits: The bit depth, if the user gave one.
+        depth: The class depth that `read` uses, if the user gave one. It is part of the cache key.
     """
     roots = [os.path.realpath(source) for source in sources]
     key = hashlib.sha256(json.dumps([name, roots, bits, depth]).encode()).hexdigest()[:12]
@@ -79,7 +85,7 @@ def cached(
 
 
 def _files_stamp(paths: Iterable[str]) -> str:
-    """A hash of the names, sizes and times of these files, and of all in these folders."""
+    """Hashes the names, sizes and times of these files, and of all files in these folders."""
     digest = hashlib.sha256()
 
     def add(path: str) -> None:
@@ -96,7 +102,8 @@ def _files_stamp(paths: Iterable[str]) -> str:
             continue
         hidden: set[trees.Parts] = set()
         for _, entry in trees.walk(path, hidden):
-            if entry.is_dir(follow_symlinks=False):  # Hidden files move a folder's times.
+            # Skip a folder's times, because writing a hidden file changes them.
+            if entry.is_dir(follow_symlinks=False):
                 digest.update(os.fsencode(f"{entry.path}\0"))
             else:
                 add(entry.path)
@@ -113,10 +120,12 @@ def _write(
     sources: Sequence[pathlib.Path],
     stamp: str,
 ) -> None:
+    """Decodes every example into a temporary file, and renames that to `path`."""
     from tqdm import tqdm
 
     inside = tuple(os.path.join(os.path.abspath(source), "") for source in sources)
-    outside: list[str] = []  # A CSV may name images anywhere. They are watched too.
+    # A CSV may list images outside the sources. Changes to those must invalidate the cache too.
+    outside: list[str] = []
 
     contents = Contents(())
 
@@ -133,7 +142,8 @@ def _write(
                     outside.append(file)
             yield example
 
-    draft = path.with_suffix(".tmp")  # The lock's holder owns it, so a killed build's is reused.
+    # The lock makes a fixed name safe, and the next build overwrites what a killed one left.
+    draft = path.with_suffix(".tmp")
     try:
         with open(draft, "w+b") as file:
             classes, bits, notices = decode_all(watched, size, file, bits)
@@ -163,7 +173,7 @@ def _write(
 
 
 def _checksum(file: BinaryIO, length: int) -> int:
-    """The CRC-32 of a file's first `length` bytes. The file is left just after them."""
+    """Returns the CRC-32 of a file's first `length` bytes, and leaves the file at that offset."""
     checksum = 0
     file.seek(0)
     for start in range(0, length, _READ_BYTES):

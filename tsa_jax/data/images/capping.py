@@ -1,4 +1,4 @@
-"""A fixed sample of a dataset, for work that is too slow to do on every image."""
+"""Deterministic subsets of a dataset, for work that is too slow to do on every image."""
 
 import dataclasses
 import hashlib
@@ -11,10 +11,10 @@ from tsa_jax.data.images.splits import SPLITS
 
 
 def capped(dataset: ImageDataset, images: int = 0, classes: int = 0) -> ImageDataset:
-    """At most `classes` classes of each split, and `images` different images of each; 0 is all.
+    """Keeps at most `classes` classes in each split, and `images` distinct images in each class.
 
-    Those with the smallest hashes are kept. So the sample depends on no seed and no order of
-    files, and a larger cap only adds to it.
+    A cap of 0 means no limit. The classes and images with the smallest hashes are kept, so the
+    subset depends on no seed or file order, and a larger cap gives a superset.
     """
     tables = {split: _sample(dataset._table(split), images, classes) for split in SPLITS}
     content = json.dumps([dataset.fingerprint, images, classes]).encode()
@@ -23,7 +23,7 @@ def capped(dataset: ImageDataset, images: int = 0, classes: int = 0) -> ImageDat
 
 
 def class_keys(dataset: ImageDataset, split: str, index: int) -> np.ndarray:
-    """`[images, 2]` integers that identify a class's pixels: each one's hash, and its turn."""
+    """Identifies each image of a class by its pixel hash and its rotation: `[images, 2]`."""
     hashes, turns = dataset.hashes(split, index), dataset._table(split).turns[index]
     return np.stack([hashes, np.full_like(hashes, turns)], 1)
 

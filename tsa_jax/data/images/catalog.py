@@ -1,4 +1,4 @@
-"""From a dataset's name or path to the dataset."""
+"""Finding a dataset by its name or path, and loading it."""
 
 import contextlib
 import difflib
@@ -58,9 +58,9 @@ def load_dataset(
         image_size: The side that images are resized to. By default the dataset's usual one, or 32.
         download: Whether CIFAR-100, Omniglot and TFDS data may be fetched when missing. Setting
             `TSA_JAX_OFFLINE=1` forbids it too.
-        min_classes: The least number of classes to give a split that has to be made: the ways of
-            your tasks. Values up to 5 give the same split. A larger one moves classes between
-            splits, so evaluate a model with the value it was trained with.
+        min_classes: The fewest classes to put in a split that is made automatically. Set it to the
+            ways of your tasks. Values up to 5 give the same split. A larger one moves classes
+            between splits, so evaluate a model with the value it was trained with.
         class_depth: How many levels of folders name a class: 2 for `<group>/<class>/<image>`.
         bit_depth: How many bits of a 16-bit or 32-bit image are in use. By default, the fewest of
             8, 10, 12, ... that hold the dataset's largest value.
@@ -68,6 +68,17 @@ def load_dataset(
 
     Returns:
         One dataset, or one for each domain of a named mixture.
+
+    Example:
+        >>> import tempfile
+        >>> from PIL import Image
+        >>> with tempfile.TemporaryDirectory() as root:
+        ...     for label in range(15):
+        ...         folder = pathlib.Path(root, "shades", f"class_{label}")
+        ...         folder.mkdir(parents=True)
+        ...         Image.new("L", (20, 20), color=label).save(folder / "0.png")
+        ...     load_dataset("shades", data_dir=root, image_size=16)
+        (ImageDataset('shades', 5/5/5 classes, 16 px),)
     """
     size = natural_size(spec) if image_size is None else image_size
     check_image_size(size)
@@ -88,13 +99,13 @@ def load_dataset(
 
 
 def natural_size(spec: PathLike) -> int:
-    """The image size that `load_dataset` uses by default. No data is read."""
+    """Returns the image size that `load_dataset` uses by default, without reading any data."""
     name = _standard_name(spec)
     return BENCHMARKS[MIXTURES.get(name, (name,))[0]].size if name else 32
 
 
 def survey(spec: PathLike, data_dir: PathLike, class_depth: int | None = None) -> Survey:
-    """Measures a few of the images of a dataset that is not a standard one."""
+    """Measures a sample of the images in a user's own dataset, to help choose an image size."""
     folders.check_class_depth(class_depth)
     _, path = _find_own(spec, pathlib.Path(data_dir).expanduser(), not benchmarks.offline())
     with contextlib.ExitStack() as stack:
@@ -107,7 +118,7 @@ def is_standard(spec: PathLike) -> bool:
 
 
 def locate(spec: PathLike, data_dir: PathLike = "data") -> str:
-    """`spec` with a path made absolute, to mean the same from any folder. Names are unchanged."""
+    """Makes `spec` absolute if it is a path, so that it is valid from any working directory."""
     if isinstance(spec, str) and (
         _standard_name(spec) or spec in CURVES or spec.startswith(tfds.PREFIX)
     ):
@@ -119,6 +130,7 @@ def locate(spec: PathLike, data_dir: PathLike = "data") -> str:
 
 
 def _plain(name: str) -> str:
+    """Removes case and punctuation, so that `CIFAR-FS` matches `cifar_fs`."""
     return "".join(filter(str.isalnum, name.casefold()))
 
 
@@ -134,7 +146,7 @@ def _standard_name(spec: PathLike) -> str | None:
 
 
 def _entries(folder: pathlib.Path) -> list[pathlib.Path]:
-    """What a folder holds, with folders first: an unpacked copy is preferred to its archive."""
+    """Lists a folder with its subfolders first, so that an unpacked copy wins over its archive."""
     if not os.path.isdir(folder) or not os.access(folder, os.R_OK | os.X_OK):
         return []
     visible = (path for path in folder.iterdir() if not trees.is_junk(path.name))
@@ -177,6 +189,7 @@ def _find_path(spec: PathLike, data_dir: pathlib.Path) -> pathlib.Path:
 
 
 def _find_benchmark(name: str, data_dir: pathlib.Path, download: bool) -> list[pathlib.Path]:
+    """Finds a standard dataset's files in `data_dir` or the cache, or else downloads them."""
     benchmark = BENCHMARKS[name]
     if sources := _find_local(benchmark, pathlib.Path(os.path.abspath(data_dir))):
         return sources
@@ -191,6 +204,7 @@ def _find_benchmark(name: str, data_dir: pathlib.Path, download: bool) -> list[p
 
 
 def _find_local(benchmark: Benchmark, data_dir: pathlib.Path) -> list[pathlib.Path]:
+    """Returns a standard dataset's folder, archive or loose files in `data_dir`, if any."""
     shared = [path for path in _entries(data_dir) if _plain(path.name) == "metadataset"]
     for folder in (data_dir, *shared):
         entries = _entries(folder)
@@ -250,7 +264,11 @@ def _load(
 
 
 def _pin_cifar_fs(classes: list[StoredClass], required: bool) -> list[StoredClass]:
-    """Gives CIFAR-100's classes the CIFAR-FS split, unless a user's own copy has another."""
+    """Applies the CIFAR-FS split if the classes are those of CIFAR-100.
+
+    A copy that comes with its own split keeps it. If the user asked for `cifar_fs` by name
+    (`required`), a different split is an error.
+    """
     given = any(stored.split for stored in classes)
     if CIFAR_FS_HELD_OUT.keys() - {stored.name for stored in classes}:
         return classes

@@ -1,4 +1,4 @@
-"""Labelled batches that each hold one cluster's images."""
+"""Supervised batches that each hold the images of one task cluster."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -12,27 +12,31 @@ from tsa_jax.data.images.dataset import ImageDataset
 from tsa_jax.data.images.episode_indices import EpisodeIndices, GatherPlan
 from tsa_jax.data.images.labelled_batches import PooledImages
 
-_GOLDEN = (5**0.5 - 1) / 2  # Its multiples cover [0, 1) evenly, over any stretch of them.
+# Multiples of the golden ratio, modulo 1, are a low-discrepancy sequence: any run of consecutive
+# batches is shared among the clusters in nearly the right proportions.
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class ClusterBatch(NamedTuple):
-    """Images with their class numbers, the `classes` that their cluster has, and that cluster."""
+    """A labelled batch and its cluster. `batch.classes` masks the classes of that cluster."""
 
     batch: Padded
     cluster: Array
 
 
 class ClusterImages:
-    """Numbered batches, among which the clusters take turns.
+    """Labelled batches that each come from one cluster, in proportion to the clusters' sizes.
 
     Args:
-        classes: `[tasks, ways]`, as `ImageTasks.classes` gives them.
-        labels: The cluster of each of those tasks.
-        shares: Each cluster's part of the batches, up to a factor. One with no tasks gets none.
+        datasets: The datasets that the tasks were drawn from.
+        classes: The classes of some training tasks, `[tasks, ways]`, from `ImageTasks.classes`.
+        labels: The cluster of each of those tasks, `[tasks]`.
+        batch: The number of images in a batch.
+        seed: A batch is a function of this seed and its index.
 
     Attributes:
-        num_classes: The distinct classes of all clusters. Targets number them in order.
-        pools: By cluster, the images of those that have tasks.
+        num_classes: The number of distinct classes in all clusters. Targets index them in order.
+        pools: The image source of each cluster that has any tasks.
     """
 
     domains = ("all",)
@@ -57,7 +61,7 @@ class ClusterImages:
         self._ends = np.cumsum(sizes) / len(labels)
 
     def sample(self, split: str, indices: np.ndarray) -> PyTree:
-        """A `Routed` of float32 inputs `[len(indices), batch, size, size, 3]` and int32 labels."""
+        """Returns a `ClusterBatch` with inputs `[len(indices), batch, size, size, 3]`."""
         batch, clusters = self._draw_by_cluster(
             indices, lambda c, subset: self.pools[c].sample(split, subset)
         )
@@ -79,7 +83,10 @@ class ClusterImages:
     def _draw_by_cluster(
         self, indices: np.ndarray, draw: Callable[[int, np.ndarray], PyTree]
     ) -> tuple[PyTree, np.ndarray]:
-        """What `draw(cluster, its indices)` gives, in the order given; and the clusters."""
+        """Calls `draw(cluster, its indices)` for each cluster, and restores the order of `indices`.
+
+        Returns the joined results, and the cluster of each index.
+        """
         indices = np.atleast_1d(indices)
         clusters = np.searchsorted(self._ends, indices * _GOLDEN % 1, side="right")
         parts = [draw(c, indices[clusters == c]) for c in np.unique(clusters).tolist()]
@@ -88,7 +95,7 @@ class ClusterImages:
         return joined, clusters.astype(np.int32)
 
     def _renumbered(self, labels: np.ndarray, clusters: np.ndarray) -> tuple[Array, Array]:
-        """Labels among a cluster's classes as labels among all, and which of all are its own."""
+        """Maps labels within a cluster to labels among all classes, and adds the class masks."""
         masks = self._class_masks[clusters]
         numbers = [np.flatnonzero(own)[row] for own, row in zip(masks, labels, strict=True)]
         return np.array(numbers, np.int32), masks
@@ -96,7 +103,7 @@ class ClusterImages:
 
 @dataclasses.dataclass(frozen=True)
 class _ClusterLayout:
-    """Arranges a batch on a device. Its picks' labels are the targets, classes and cluster."""
+    """Builds a `ClusterBatch` on a device, from labels that are `(targets, classes, cluster)`."""
 
     arrange: Callable[[PyTree, EpisodeIndices], Batch]
 

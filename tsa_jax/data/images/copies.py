@@ -10,17 +10,19 @@ from tsa_jax.core.notices import counted, some
 
 
 def image_hash(pixels: bytes) -> bytes:
-    """Eight bytes, read as a little-endian uint64. Exported models hold these: never change it."""
+    """Hashes pixels to eight bytes. Exported models store these hashes, so never change this."""
     return hashlib.sha256(pixels).digest()[:8]
 
 
 def notices(
     source: str, hashes: Mapping[str, np.ndarray], split_of: Mapping[str, str]
 ) -> list[str]:
-    """Lines about copies across splits, across classes and within a class.
+    """Returns messages about duplicate images across splits, across classes and within a class.
 
     Args:
-        hashes: Each class's images.
+        source: What the messages call the data.
+        hashes: The image hashes of each class, by class name.
+        split_of: The split of each class.
     """
     distinct = {name: np.unique(values) for name, values in hashes.items()}
     names = np.repeat(np.arange(len(distinct)), [len(values) for values in distinct.values()])

@@ -1,4 +1,4 @@
-"""The record of a decoded image dataset."""
+"""`ImageDataset`: decoded images, indexed by split and class."""
 
 import dataclasses
 import hashlib
@@ -14,7 +14,14 @@ from tsa_jax.data.images import copies, splits
 
 
 class StoredClass(NamedTuple):
-    """A class as its source gave it: its rows in the pixel array, and hashes of all and of each."""
+    """One class as it was decoded, before the splits are completed.
+
+    Attributes:
+        split: The split that the source gave it, or `UNSPLIT`.
+        rows: The rows of its images in the pixel array.
+        digest: A hash of all its images together.
+        hashes: A uint64 hash of each image.
+    """
 
     name: str
     split: str
@@ -24,11 +31,18 @@ class StoredClass(NamedTuple):
 
 
 class ClassTable(NamedTuple):
-    """One split's classes, sorted by name.
+    """The index of one split's classes, sorted by name.
 
-    Image `j < counts[c]` of class `c` is row `rows[starts[c] + j]` of the pixels, turned
-    anticlockwise by `turns[c]` right angles. `hashes` lie like `rows`, and `distinct[c]` of a
-    class's are different.
+    Image `j` of class `c` is row `rows[starts[c] + j]` of the dataset's pixels.
+
+    Attributes:
+        names: The class names.
+        counts: The number of images in each class, `[classes]`.
+        starts: Where each class begins in `rows` and `hashes`, `[classes]`.
+        turns: By how many right angles each class is rotated anticlockwise, `[classes]`.
+        rows: The row of each image in the pixel array, `[images]`.
+        hashes: The hash of each image, `[images]`.
+        distinct: The number of different images in each class, `[classes]`.
     """
 
     names: tuple[str, ...]
@@ -50,7 +64,17 @@ class ImageDataset:
         name: A short name, used for the domain in results.
         mirror: Whether a horizontal flip is known to keep an image's class.
         fingerprint: A hash of the pixels, classes and splits, wherever they were read from.
-        bit_depth: The bits that its images' wide integers use; None if they have 8-bit values.
+        bit_depth: The bit depth that the images were scaled down from; None if they were 8-bit.
+
+    Example:
+        >>> from tsa_jax.data import dataset_from_arrays
+        >>> images = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
+        >>> splits = {"val": ["cat"], "test": ["dog"]}
+        >>> dataset = dataset_from_arrays(images, ["ant", "bee", "cat", "dog"] * 3, splits=splits)
+        >>> dataset.classes("train")
+        ('ant', 'bee')
+        >>> dataset.images("test", "dog").shape
+        (3, 8, 8, 3)
     """
 
     name: str
@@ -62,6 +86,7 @@ class ImageDataset:
 
     @property
     def image_size(self) -> int:
+        """The height and width of every image, in pixels."""
         return self._pixels.shape[1]
 
     def classes(self, split: str) -> tuple[str, ...]:
@@ -73,7 +98,7 @@ class ImageDataset:
         return self._table(split).counts
 
     def distinct(self, split: str) -> np.ndarray:
-        """`counts` without the copies."""
+        """The number of different images in each class, with duplicates counted once."""
         return self._table(split).distinct
 
     def hashes(self, split: str, index: int) -> np.ndarray:
@@ -93,7 +118,11 @@ class ImageDataset:
         return self.take(split, np.array(index), np.arange(self.counts(split)[index]))
 
     def take(self, split: str, classes: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        """Image `positions[...]` of class number `classes[...]`, uint8 `[..., size, size, 3]`."""
+        """Gathers images by class number and position within the class.
+
+        `classes` and `positions` broadcast to a shape `[...]`. The result is uint8 `[..., size,
+        size, 3]`.
+        """
         table = self._table(split)
         rows = table.rows[table.starts[classes] + positions]
         images = self._pixels.take(rows, axis=0)
@@ -122,7 +151,10 @@ def assemble(
     min_classes: int | None = None,
     bit_depth: int | None = None,
 ) -> ImageDataset:
-    """Checks and completes the class split. With `rotations`, each class becomes four."""
+    """Builds a dataset from decoded classes, after checking and completing their split.
+
+    With `rotations`, each class becomes four, one for each right angle, as is usual for Omniglot.
+    """
     splits.check_disjoint(name, ((c.split, c.name) for c in classes))
     split_of = splits.complete(name, {c.name: c.split for c in classes}, min_classes)
     classes = sorted(classes, key=lambda c: c.name)
@@ -152,7 +184,7 @@ def _tabulate(classes: Sequence[StoredClass], rotations: bool) -> ClassTable:
 
 
 def as_mixture(datasets: ImageDataset | Sequence[ImageDataset]) -> tuple[ImageDataset, ...]:
-    """One or more datasets as a tuple, checked to have one image size."""
+    """Returns one or more datasets as a tuple, after checking that they have one image size."""
     mixture = (datasets,) if isinstance(datasets, ImageDataset) else tuple(datasets)
     if not mixture or not all(isinstance(dataset, ImageDataset) for dataset in mixture):
         raise UserError(

@@ -1,6 +1,8 @@
-"""Tasks in two halves: a host picks rows and moves, and a device makes the arrays from them.
+"""Building tasks on a device from indices that the host has drawn.
 
-The arrays equal those of the source's `sample`, bit for bit.
+Sending row numbers and augmentation codes is much cheaper than sending float images. The host makes
+every random draw, and the device gathers and augments the images. The resulting arrays equal those
+of the task source's `sample`, bit for bit.
 """
 
 import dataclasses
@@ -15,20 +17,21 @@ from tsa_jax.core.padding import blank
 from tsa_jax.core.types import Array, Batch, Padded, PyTree, Task
 from tsa_jax.data.images.example_store import ExampleStore
 
-# A move is one integer: these flags, and above them the shift.
+# An augmentation code is one integer. Its four low bits are flags, and the rest is the shift.
 _FLIP_COLUMNS, _FLIP_ROWS, _TRANSPOSE, _REFLECT, _SHIFT = 1, 2, 4, 8, 16
+# The flags that rotate an image anticlockwise by 0, 1, 2 and 3 right angles.
 _ROTATIONS = np.array(
     [0, _TRANSPOSE | _FLIP_ROWS, _FLIP_ROWS | _FLIP_COLUMNS, _TRANSPOSE | _FLIP_COLUMNS], np.uint8
 )
 
 
 class EpisodeIndices(NamedTuple):
-    """All that a host decides about tasks. Every array has a first axis of tasks.
+    """The host's random draws for a stack of tasks. Every array has a first axis of tasks.
 
     Attributes:
-        rows: Each example's row on the shelf.
-        moves: Each image's `Pixels.move`, or None if all stay as they are.
-        labels: Whatever else the arrangement needs, or None.
+        rows: Each example's row in the `ExampleStore`. A streamed feed puts the examples here.
+        augment_codes: Each image's code from `ImageTransform.encode`, or None if no image changes.
+        labels: Whatever else the `Arrange` function needs, such as class numbers, or None.
     """
 
     rows: Array
@@ -37,11 +40,20 @@ class EpisodeIndices(NamedTuple):
 
 
 Arrange = Callable[[PyTree, EpisodeIndices], PyTree]
-"""`(examples, picks) -> task`, for one task on a device. Equal ones share a compiled program."""
+"""`(examples, episode) -> task`, for one task on a device.
+
+These are frozen dataclasses, so that equal ones share a compiled program.
+"""
 
 
 class GatherPlan(NamedTuple):
-    """One split of a source. `pick` is `indices -> Picks`, on the host."""
+    """How to build the tasks of one split on a device.
+
+    Attributes:
+        store: The split's examples.
+        draw_indices: `task indices -> EpisodeIndices`. It runs on the host.
+        arrange: Turns one task's gathered examples into the task. It runs on the device.
+    """
 
     store: ExampleStore
     draw_indices: Callable[[np.ndarray], EpisodeIndices]
@@ -49,26 +61,41 @@ class GatherPlan(NamedTuple):
 
 
 def gather_plan_of(tasks: Any, split: str) -> GatherPlan | None:
-    """None unless `tasks` is a built-in source as it comes: a subclass may sample another way."""
+    """Returns the plan of a built-in task source, or None if tasks must come from `sample`.
+
+    A subclass, or an instance whose `sample` was replaced, may draw other tasks than the plan that
+    it inherits would, so it gets None.
+    """
     own = "_gather_plan" in vars(type(tasks)) and "sample" not in vars(tasks)
     return tasks._gather_plan(split) if own else None
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageTransform:
-    """Makes inputs of flattened images, which are shifted by up to `reach` pixels each way."""
+    """Augments flattened uint8 images on a device, and scales them to float32 in [0, 1].
+
+    Attributes:
+        size: The height and width of the images.
+        max_shift: The largest shift, in pixels in each direction.
+    """
 
     size: int
     max_shift: int
 
     def empty_codes(self, shape: tuple[int, ...]) -> np.ndarray:
-        """An array to hold moves, in the smallest type that can."""
+        """Allocates an array for augmentation codes, in the smallest type that holds them all."""
         return np.zeros(shape, np.min_scalar_type(_SHIFT * (2 * self.max_shift + 1) ** 2 - 1))
 
     def encode(
         self, turns: Array, flipped: Array, top: Array = 0, left: Array = 0, reflect: bool = False
     ) -> np.ndarray:
-        """A turn, then a flip, then a shift, as `augment` makes them."""
+        """Packs a rotation, then a flip, then a shift into one integer for each image.
+
+        Args:
+            turns: The number of anticlockwise right angles.
+            flipped, top, left: As `augment.draw_augmentation` returns them.
+            reflect: Whether the border is filled by reflection rather than with the edge pixels.
+        """
         shift = _SHIFT * (np.asarray(top, np.int32) * (2 * self.max_shift + 1) + left)
         return ((_ROTATIONS[turns] + np.uint8(_REFLECT if reflect else 0)) ^ flipped) + shift
 
@@ -76,12 +103,13 @@ class ImageTransform:
         images = flat.reshape(-1, self.size, self.size, 3)
         if augment_codes is not None:
             images = jax.vmap(self._augment)(images, augment_codes.astype(jnp.int32))
-        # x / 255 correctly rounded. Compilers multiply by the reciprocal, which is not.
+        # This is x / 255, correctly rounded as in NumPy. XLA would turn a plain division into a
+        # product with the reciprocal, which can differ in the last bit.
         leading = (257 * images.astype(jnp.int32)).astype(jnp.float32) * np.float32(2**-16)
         return leading + images.astype(jnp.float32) * np.float32(2**-16 / 255)
 
     def _augment(self, image: jax.Array, code: jax.Array) -> jax.Array:
-        """Rows and columns are chosen by products with one-hot matrices.
+        """Applies one code to one image, selecting rows and columns with one-hot matrix products.
 
         Accelerators are slow to gather single pixels, and bfloat16 holds every byte exactly.
         """
@@ -100,7 +128,10 @@ class ImageTransform:
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeLayout:
-    """Arranges a few-shot task. Its picks' labels, if any, are each class's real shots."""
+    """Builds a few-shot task on a device, from its examples in the order that they were drawn.
+
+    If task sizes vary, `episode.labels` holds the real shots of each class, and the rest is masked.
+    """
 
     ways: int
     shots: int
@@ -130,7 +161,7 @@ class EpisodeLayout:
 
 @dataclasses.dataclass(frozen=True)
 class BatchLayout:
-    """Arranges a batch of images with their class numbers."""
+    """Builds a supervised batch on a device. `episode.labels` holds the class numbers."""
 
     transform: ImageTransform
 

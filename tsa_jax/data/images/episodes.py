@@ -24,7 +24,7 @@ from tsa_jax.data.images.splits import SPLITS
 
 
 class ImageTasks:
-    """Numbered few-shot tasks. Task `i` is drawn from dataset `i % len(datasets)`.
+    """N-way, K-shot image classification tasks. Task `i` is from dataset `i % len(datasets)`.
 
     Classes are drawn uniformly whatever their sizes, and labelled in the order drawn. A task's
     examples cycle through the labels: 0, 1, ..., ways - 1, 0, 1, ... No query is a copy of one of
@@ -35,12 +35,20 @@ class ImageTasks:
         ways: Classes in a task.
         shots: Support images of each class.
         queries: Query images of each class.
-        seed: With the split and the index, it decides a task.
+        seed: A task is a function of this seed, its split and its index.
         augment: For the train split only. `flip_support` mirrors support images at random;
             `full` shifts and mirrors all images. Only datasets marked `mirror` are mirrored.
         min_ways: Each task then has from this many to `ways` classes, all equally likely.
         min_shots: Each class then has from this many to `shots` support images. With either,
             batches are `Padded` with zeros to the full size, and the real classes come first.
+
+    Example:
+        >>> from tsa_jax.data import dataset_from_arrays
+        >>> images = np.random.default_rng(0).integers(0, 256, (200, 8, 8, 3), np.uint8)
+        >>> dataset = dataset_from_arrays(images, np.arange(200) % 20)
+        >>> task = ImageTasks(dataset, ways=5, shots=1, queries=3).sample("train", np.arange(4))
+        >>> task.support.inputs.shape, task.query.targets.shape
+        ((4, 5, 8, 8, 3), (4, 15, 5))
     """
 
     def __init__(
@@ -73,6 +81,7 @@ class ImageTasks:
 
     @property
     def domains(self) -> tuple[str, ...]:
+        """The datasets' names, with a number added to any that repeats."""
         names: list[str] = []
         for dataset in self.datasets:
             name, copies = dataset.name, 1
@@ -91,7 +100,7 @@ class ImageTasks:
             self._check_copies(dataset, splits)
 
     def sample(self, split: str, indices: np.ndarray) -> Task:
-        """Tasks with float32 images `[tasks, n, size, size, 3]` in [0, 1] and one-hot targets."""
+        """Returns tasks with float32 images `[tasks, n, size, size, 3]` and one-hot targets."""
         self.check([split])
         indices = np.atleast_1d(indices)
         labels = np.eye(self.ways, dtype=np.float32)
@@ -105,9 +114,9 @@ class ImageTasks:
         return Task(_padded(task.support, shots), _padded(task.query, self.queries * (shots > 0)))
 
     def classes(self, split: str, indices: np.ndarray) -> np.ndarray:
-        """The class behind each label, `[tasks, ways]`, numbered one dataset after another.
+        """Returns the dataset class behind each label of these tasks, `[tasks, ways]`.
 
-        Places that are padding hold -1.
+        Classes are numbered through all datasets, one after another. Padding is -1.
         """
         self.check([split])
         indices, first = np.atleast_1d(indices), 0
@@ -120,11 +129,11 @@ class ImageTasks:
         return np.where(self._shots(split, indices) > 0, numbers, -1)
 
     def _keys(self, split: str, indices: np.ndarray) -> np.ndarray:
-        """Three rows, which decide the tasks' classes, their images, and the augmentation."""
+        """Returns random keys `[3, tasks]`: for the classes, the images and the augmentation."""
         return draws.split(draws.keys(indices, self.seed, split, "episode"), 3).T
 
     def _shots(self, split: str, indices: np.ndarray) -> np.ndarray:
-        """The support images of each label, `[tasks, ways]`; 0 for a class that is padding."""
+        """Draws the number of shots for each label, `[tasks, ways]`. A padding class has 0."""
         keys = draws.split(draws.keys(indices, self.seed, split, "sizes"), 1 + self.ways)
         ways = draws.between(keys[:, :1], self.min_ways or self.ways, self.ways)
         shots = draws.between(keys[:, 1:], self.min_shots or self.shots, self.shots)
@@ -146,7 +155,7 @@ class ImageTasks:
     def _draw_examples(
         self, dataset: ImageDataset, split: str, indices: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Class numbers `[tasks, 1, ways]`, and positions in those `[tasks, examples, ways]`."""
+        """Draws classes `[tasks, 1, ways]`, and positions in them `[tasks, examples, ways]`."""
         counts = dataset.counts(split)
         class_keys, image_keys, _ = self._keys(split, indices)
         classes = draws.distinct(class_keys, len(counts), self.ways)
@@ -161,6 +170,7 @@ class ImageTasks:
         return classes[:, None, :], positions.transpose(0, 2, 1)
 
     def _draw(self, dataset: ImageDataset, split: str, indices: np.ndarray) -> np.ndarray:
+        """Returns a dataset's augmented images, uint8 `[tasks, n, size, size, 3]`."""
         augment_keys = self._keys(split, indices)[2]
         images = dataset.take(split, *self._draw_examples(dataset, split, indices))
         images = images.reshape(len(indices), -1, *images.shape[-3:])
@@ -174,7 +184,7 @@ class ImageTasks:
         return images
 
     def _gather_plan(self, split: str) -> GatherPlan:
-        """`sample`, for devices to carry out."""
+        """Returns the plan by which devices build the same tasks as `sample`."""
         self.check([split])
         size, augment = self.datasets[0].image_size, self.augment if split == "train" else "none"
         transform = ImageTransform(
@@ -189,6 +199,7 @@ class ImageTasks:
     def _draw_indices(
         self, split: str, augment: str, transform: ImageTransform, indices: np.ndarray
     ) -> EpisodeIndices:
+        """Makes the same random draws as `_draw`, and returns them without touching any pixels."""
         shape = len(indices), self.shots + self.queries, self.ways
         rows, augment_codes = np.empty(shape, np.int32), transform.empty_codes(shape)
         for domain, dataset in enumerate(self.datasets):
@@ -213,6 +224,7 @@ class ImageTasks:
         )
 
     def _varying_shots(self, split: str, indices: np.ndarray) -> np.ndarray | None:
+        """Returns `_shots` if task sizes vary, and otherwise None."""
         if self.min_ways is None and self.min_shots is None:
             return None
         return self._shots(split, indices).astype(np.int32)
@@ -265,7 +277,7 @@ class ImageTasks:
 def _avoid_duplicates(
     drawn: np.ndarray, hashes: np.ndarray, shots: int, key: np.ndarray
 ) -> np.ndarray:
-    """`drawn`, or a fresh draw among the different images if a query is a copy of a shot."""
+    """Redraws one class's positions from its distinct images if a query equals a support image."""
     if set(hashes[drawn[:shots]].tolist()).isdisjoint(hashes[drawn[shots:]].tolist()):
         return drawn
     different = np.unique(hashes, return_index=True)[1]
@@ -283,7 +295,7 @@ def _padded(batch: Batch, counts: np.ndarray) -> Padded:
 
 
 def smallest_class(datasets: ImageDataset | Sequence[ImageDataset]) -> int:
-    """The fewest images in any class of any split: the most that shots + queries can be."""
+    """Returns the size of the smallest class in any split, which limits shots + queries."""
     return min(
         int(dataset.counts(split).min())
         for dataset in as_mixture(datasets)

@@ -1,4 +1,4 @@
-"""A split's examples as numbered rows, for code that keeps them all in one array."""
+"""A split's examples as numbered rows, so that a device can hold them all in one array."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,12 +9,12 @@ from tsa_jax.data.images.dataset import ImageDataset
 
 
 class ExampleStore(NamedTuple):
-    """Examples by row.
+    """The examples of one split, addressed by row number.
 
     Attributes:
-        owner: A copy of the rows is of no use once this is gone.
-        name: Tells the owner's shelves apart.
-        rows: How many there are.
+        owner: The object that holds the data. Copies on devices are freed when it is collected.
+        name: Identifies this store among those of the same owner.
+        rows: The number of examples.
         take: `rows [...] -> arrays [..., *example]`.
     """
 
@@ -25,7 +25,7 @@ class ExampleStore(NamedTuple):
 
 
 def image_store(datasets: Sequence[ImageDataset], split: str) -> ExampleStore:
-    """The flattened pixels of one dataset after another. Turned classes share their rows."""
+    """Returns the flattened images of all datasets in order. Rotated classes share their rows."""
     offsets, width = _dataset_offsets(datasets, split), 3 * datasets[0].image_size ** 2
 
     def take(rows: np.ndarray) -> np.ndarray:
@@ -43,20 +43,20 @@ def image_store(datasets: Sequence[ImageDataset], split: str) -> ExampleStore:
 def locate_classes(
     datasets: Sequence[ImageDataset], domain: int, split: str, classes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each of these classes of a dataset, and its anticlockwise right angles."""
+    """Returns the first store row and the rotation of these classes of `datasets[domain]`."""
     table = datasets[domain]._table(split)
     return _dataset_offsets(datasets, split)[domain] + table.starts[classes], table.turns[classes]
 
 
 def has_rotations(datasets: Sequence[ImageDataset], split: str) -> bool:
-    """Whether any class is another's images, turned."""
+    """Returns whether any class is a rotation of another."""
     return any(dataset._table(split).turns.any() for dataset in datasets)
 
 
 def has_duplicates(
     dataset: ImageDataset, split: str, classes: np.ndarray, positions: np.ndarray
 ) -> np.ndarray:
-    """Whether the images at `positions [..., n]` of each of `classes [...]` include two copies."""
+    """For each of `classes [...]`, whether any two images at `positions [..., n]` are equal."""
     table = dataset._table(split)
     found = (table.distinct < table.counts)[classes]
     hashes = np.sort(table.hashes[table.starts[classes[found], None] + positions[found]])

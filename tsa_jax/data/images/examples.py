@@ -1,4 +1,4 @@
-"""What every reader yields, and the loop that turns it into pixels."""
+"""The examples that every reader yields, and the loop that decodes them into pixels."""
 
 import array
 import collections
@@ -19,12 +19,15 @@ from tsa_jax.data.images.dataset import StoredClass
 from tsa_jax.data.images.pictures import ImageIssue, Picture
 from tsa_jax.data.readers.trees import File
 
-_THREADED_BYTES = 2**15  # Smaller files decode faster than a thread can be handed them.
+_THREADED_BYTES = 2**15  # For smaller files, a thread costs more time than it saves.
 _MAX_FAULTS = 100
 
 
 class Example(NamedTuple):
-    """A labelled image: a `File`, a path, encoded bytes, an array or a Pillow image."""
+    """A labelled image that has not been decoded yet.
+
+    `image` is a `File`, a path, encoded bytes, an array or a Pillow image. `name` is for messages.
+    """
 
     split: str
     label: str
@@ -39,7 +42,7 @@ class Contents(NamedTuple):
         examples: In a fixed order within each class, produced lazily where they are large.
         total: How many there are, if that is known beforehand.
         notices: What the user should know, such as files left out. Read after `examples`.
-        rotations: Whether each right-angle turn of a class is a class too.
+        rotations: Whether each rotation of a class by a right angle is a class too.
     """
 
     examples: Iterable[Example]
@@ -52,7 +55,7 @@ class Written(NamedTuple):
     """What `decode_all` wrote.
 
     Attributes:
-        bit_depth: The bits that wide integers were taken to use; None if no image had those.
+        bit_depth: The bit depth that images were scaled down from; None if all were 8-bit.
     """
 
     classes: list[StoredClass]
@@ -61,7 +64,11 @@ class Written(NamedTuple):
 
 
 class Tally:
-    """Gathers what happened to many images into one notice for each kind of thing."""
+    """Collects the issues of many decoded images, to report each kind in a single notice.
+
+    Attributes:
+        peaks: The largest value of each image that had more than 8 bits.
+    """
 
     def __init__(self) -> None:
         self.peaks = array.array("Q")
@@ -81,6 +88,7 @@ class Tally:
             self._names[issue] = [*self._names[issue], name][:3]
 
     def notices(self, bits: int | None) -> list[str]:
+        """Returns the messages. `bits` is the common bit depth, or None if each had its own."""
         lines = [
             issue.value.format(some(names, 3, self._counts[issue]))
             for issue, names in self._names.items()
@@ -103,6 +111,7 @@ class Tally:
         return lines
 
     def _mostly_dark(self, bits: int) -> int:
+        """Counts the images that are nearly black at this depth, or gives 0 if most are not."""
         dark = sum(peak < 2 ** (bits - 4) for peak in self.peaks)
         return dark if dark > len(self.peaks) / 2 else 0
 
@@ -113,11 +122,15 @@ def decode_all(
     """Writes each example's pixels to an empty file, holding only a few images at a time.
 
     Args:
-        examples: Lists them. It is called again if wide integers turn out not to use 16 bits.
-        bits: The bits that wide integers use. By default, as many as the largest needs.
+        examples: Lists the examples. It is called a second time if the bit depth, which is first
+            assumed to be 16, turns out to be another.
+        size: The side that images are resized to.
+        file: Receives uint8 `[n, size, size, 3]`.
+        bits: The bit depth of images with more than 8 bits. By default, the smallest that holds the
+            largest value of all.
 
     Raises:
-        UserError: If any image cannot be decoded, naming the others like it too.
+        UserError: If any image cannot be decoded. The message lists up to 100 such images.
     """
     rows: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
     digests: dict[tuple[str, str], Any] = collections.defaultdict(hashlib.sha256)
@@ -156,10 +169,12 @@ def decoded(
     bits: int | None,
     read: Callable[[Any, int, str, int | None], Picture] | None = None,
 ) -> Iterator[tuple[Example, Picture | UserError]]:
-    """Decodes in order. Files are read by this thread, and large ones decoded by others.
+    """Yields each example in order, with its picture or the error that decoding it raised.
+
+    Files are read on the calling thread, and large ones are decoded on a thread pool.
 
     Args:
-        read: What decodes and resizes an image, in place of `images.square`.
+        read: `(image, size, name, bits) -> Picture`. By default `image_files.decode_square`.
     """
     workers = min(8, os.cpu_count() or 1)
     pending: collections.deque[tuple[Example, Any]] = collections.deque()

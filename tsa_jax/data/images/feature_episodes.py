@@ -17,7 +17,7 @@ Rows = dict[str, np.ndarray]
 
 
 class FeatureTasks(ImageTasks):
-    """The episodes that `ImageTasks` draws, whose inputs are dicts of features. None is augmented.
+    """The episodes of `ImageTasks`, without augmentation, with dicts of features as inputs.
 
     Args:
         embed: `(dataset, split) -> features` of every image, one class after another. It is
@@ -39,7 +39,7 @@ class FeatureTasks(ImageTasks):
         self._held: dict[str, Rows] = {}
 
     def features(self, split: str) -> Rows:
-        """Every image of a split. Classes follow each other as `classes` numbers them."""
+        """Returns the features of every image in a split, ordered by dataset and then by class."""
         if split not in self._held:
             began = time.monotonic()
             parts = [self._embed(dataset, split) for dataset in self.datasets]
@@ -50,7 +50,7 @@ class FeatureTasks(ImageTasks):
         return self._held[split]
 
     def counts(self, split: str) -> np.ndarray:
-        """The images of each class in `features`."""
+        """Returns the number of rows that each class has in `features`."""
         return np.concatenate([dataset.counts(split) for dataset in self.datasets])
 
     def _inputs(self, split: str, indices: np.ndarray) -> tuple[Rows, Rows]:
@@ -74,7 +74,7 @@ class FeatureTasks(ImageTasks):
         return {name: x.take(rows, 0) for name, x in self.features(split).items()}
 
     def _rows(self, split: str, indices: np.ndarray) -> np.ndarray:
-        """Where in `features` each task's examples are."""
+        """Returns the row in `features` of each task's examples, `[tasks, examples]`."""
         rows = np.empty((len(indices), (self.shots + self.queries) * self.ways), np.int32)
         first = 0
         for domain, dataset in enumerate(self.datasets):

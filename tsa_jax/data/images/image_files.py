@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 _READABLE = "png jpg jpeg jpe jfif mpo bmp gif tif tiff webp ppm pgm pbm pnm avif jp2 tga heic heif"
-# Pictures that cannot be decoded. They count as images, to be reported rather than passed over.
+# These formats cannot be decoded. They count as images so that they are reported, not skipped.
 _UNREADABLE = "jxl ico svg psd dng cr2 cr3 nef arw orf raf rw2 dcm exr"
 _SUFFIXES = frozenset(f".{suffix}" for suffix in f"{_READABLE} {_UNREADABLE}".split())
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*")
@@ -30,7 +30,7 @@ def has_image_name(name: str) -> bool:
 
 
 def is_image(file: trees.File) -> bool:
-    """Judges by the extension, or by the first bytes where that says nothing."""
+    """Tells an image by its extension, or failing that by its first bytes."""
     if has_image_name(file.name):
         return True
     head = file.head()
@@ -38,7 +38,7 @@ def is_image(file: trees.File) -> bool:
 
 
 def list_images(paths: Iterable[str | os.PathLike[str]]) -> list[pathlib.Path]:
-    """The files named, and the images in the folders named, each folder's sorted by path."""
+    """Expands files and folders into a list of image files. A folder's are sorted by path."""
     found: list[pathlib.Path] = []
     for path in map(pathlib.Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
         if not path.exists():
@@ -60,7 +60,7 @@ def list_images(paths: Iterable[str | os.PathLike[str]]) -> list[pathlib.Path]:
 
 
 def hidden_images(tree: trees.Tree) -> tuple[str, ...]:
-    """A notice of the images that were passed over for a dot at the start of a name."""
+    """Returns a notice about images that were skipped because a name starts with a dot."""
     hidden = sorted("/".join(parts) for parts in tree.hidden if has_image_name(parts[-1]))
     message = f"Left out hidden images in {tree.name}: {some(hidden, 3)}. Remove the leading dot."
     return (message,) if hidden else ()
@@ -74,14 +74,14 @@ def check_image_size(size: int) -> None:
 def open_image(
     source: Any, name: str | None = None, *, bits: int | None = None, side: int | None = None
 ) -> "Image.Image":
-    """A path, the bytes of a file, an array or a Pillow image, as a full-size RGB image.
+    """Opens a path, a file's bytes, an array or a Pillow image as a full-size RGB image.
 
     The picture is turned upright by its EXIF tag, and laid on white if it is transparent. Arrays
     are `[H, W]` or `[H, W, 1 to 4]`, of booleans, integers, or floats from 0 to 1.
 
     Args:
         name: What errors and notices call it. By default its path.
-        bits: The bits that integers wider than a byte use. By default, as many as it needs.
+        bits: The bit depth, if it is above 8. By default, the smallest that holds the image.
         side: A large JPEG may be decoded faster at a reduced scale, down to this many pixels.
 
     Raises:
@@ -94,13 +94,13 @@ def open_image(
 def decode_image(
     source: Any, size: int, name: str | None = None, bits: int | None = None
 ) -> np.ndarray:
-    """`open_image`, resized whole with a Lanczos filter to uint8 `[size, size, 3]`."""
+    """Opens an image as `open_image` does, and resizes it to uint8 `[size, size, 3]`."""
     name = name or _name(source)
     return _report_issues(decode_square(source, size, name, bits), name)
 
 
 def decode_square(source: Any, size: int, name: str, bits: int | None) -> Picture:
-    """The pixels of `decode_image`, with what they lost returned and not yet told."""
+    """Does the work of `decode_image`, but returns any issues instead of reporting them."""
     from PIL import Image
 
     ready = isinstance(source, np.ndarray) and source.dtype == np.uint8

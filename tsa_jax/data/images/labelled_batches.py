@@ -20,7 +20,11 @@ from tsa_jax.data.images.episode_indices import (
 
 
 class _Drawn(NamedTuple):
-    """The places of some batches that one dataset fills, and for each what goes there."""
+    """The random draws for the images that one dataset contributes to a stack of batches.
+
+    `chosen [batches, batch]` masks the slots that it fills. The other fields have one entry for
+    each of those slots.
+    """
 
     chosen: np.ndarray
     classes: np.ndarray
@@ -30,13 +34,13 @@ class _Drawn(NamedTuple):
 
 
 class LabelledImages:
-    """Numbered batches of shifted and mirrored training images, with their class numbers.
+    """Batches of augmented training images with their class numbers, for supervised training.
 
-    The datasets take turns to fill the places of a batch. Each is gone through in epochs, every
-    image once in a fresh order. Batch `i` depends on the seed and `i` alone.
+    The slots of a batch cycle through the datasets. Each dataset is read in epochs, with every
+    image once in a new random order. Batch `i` depends only on the seed and `i`.
 
     Attributes:
-        num_classes: The training classes of all datasets, numbered one dataset after another.
+        num_classes: The number of training classes. They are numbered one dataset after another.
     """
 
     domains = ("all",)
@@ -55,7 +59,7 @@ class LabelledImages:
         self._order = functools.lru_cache(2 * len(self.datasets))(self._shuffle)
 
     def sample(self, split: str, indices: np.ndarray) -> Batch:
-        """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32 class numbers."""
+        """Returns float32 inputs `[len(indices), batch, size, size, 3]` and int32 labels."""
         return _sample(self, _slots(split, indices, self.batch))
 
     def _gather_plan(self, split: str) -> GatherPlan:
@@ -69,7 +73,7 @@ class LabelledImages:
             yield _Drawn(chosen, classes, positions, keys, classes + self._offsets[domain])
 
     def _examples(self, domain: int, counters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The class, and the position within it, that a dataset gives at each of its turns."""
+        """Returns the class and the position in it of a dataset's n-th example, for each n."""
         counts = self.datasets[domain].counts("train")
         ends = np.cumsum(counts)
         epochs, examples = np.divmod(counters, ends[-1])
@@ -85,14 +89,16 @@ class LabelledImages:
 
 
 class PooledImages:
-    """Batches like `LabelledImages`'s, of classes in proportion to their places in a list.
+    """Batches like those of `LabelledImages`, from a weighted subset of the classes.
+
+    Each slot draws an entry of `pool` uniformly, and then an image of that class.
 
     Args:
-        pool: Training classes, numbered one dataset after another. They may repeat, and -1,
-            which marks padding, is passed over.
+        pool: Training classes, numbered one dataset after another. A class that is listed twice is
+            drawn twice as often. Entries of -1 are padding, and are ignored.
 
     Attributes:
-        num_classes: The distinct classes of `pool`. Targets number them in order.
+        num_classes: The number of distinct classes in `pool`. Targets index them in order.
     """
 
     domains = ("all",)
@@ -107,7 +113,7 @@ class PooledImages:
         self.num_classes = len(self._classes)
 
     def sample(self, split: str, indices: np.ndarray) -> Batch:
-        """Inputs float32 `[len(indices), batch, size, size, 3]`; targets int32."""
+        """Returns float32 inputs `[len(indices), batch, size, size, 3]` and int32 labels."""
         return _sample(self, _slots(split, indices, self.batch))
 
     def _gather_plan(self, split: str) -> GatherPlan:
@@ -137,6 +143,7 @@ def _sample(source: LabelledImages | PooledImages, slots: np.ndarray) -> Batch:
 
 
 def _gather_plan(source: LabelledImages | PooledImages, split: str) -> GatherPlan:
+    """Returns the plan by which devices build the same batches as `_sample`."""
     datasets, size = source.datasets, source.datasets[0].image_size
     transform = ImageTransform(size, augment.max_shift_for(size))
 
@@ -158,7 +165,7 @@ def _gather_plan(source: LabelledImages | PooledImages, split: str) -> GatherPla
 
 
 def _slots(split: str, indices: np.ndarray, batch: int) -> np.ndarray:
-    """A number for each image of these batches, `[len(indices), batch]`."""
+    """Numbers the images of these batches through the whole stream: `[len(indices), batch]`."""
     if split != "train":
         raise UserError(f"Labelled batches hold training classes only, not {split!r}.")
     return np.atleast_1d(indices).astype(np.int64)[:, None] * batch + np.arange(batch)

@@ -1,4 +1,4 @@
-"""Photos for a pretrained network: whole, in their own proportions, and held on disk."""
+"""Decoding photos for a pretrained network, without cropping them or making them square."""
 
 import math
 import tempfile
@@ -14,12 +14,17 @@ from tsa_jax.data.images.copies import image_hash
 from tsa_jax.data.images.examples import Example, Tally, decoded
 from tsa_jax.data.images.pictures import ImageIssue, Picture
 
-# Chosen on validation classes: see docs/pretrained.md. The radius is in the source's pixels.
+# An image that is enlarged more than `_BLURRY` times is sharpened with an unsharp mask, whose
+# radius is in pixels of the original. These were chosen on validation classes: see
+# docs/pretrained.md.
 _BLURRY, _RADIUS, _PERCENT = 4, 4 / 7, 60
 
 
 def fitted_shape(height: int, width: int, size: int, step: int) -> tuple[int, int]:
-    """Sides that are multiples of `step`, in about these proportions, with at most `size`² area."""
+    """Returns a height and width with about this aspect ratio and an area of at most `size`².
+
+    Both are multiples of `step`, such as the network's patch size.
+    """
     cells = (size // step) ** 2
     short = max(1, round(math.sqrt(cells * min(height, width) / max(height, width))))
     long = min(cells // short, round(short * max(height, width) / min(height, width)))
@@ -27,7 +32,7 @@ def fitted_shape(height: int, width: int, size: int, step: int) -> tuple[int, in
 
 
 def resized(image: Any, width: int, height: int) -> np.ndarray:
-    """A PIL image's RGB pixels at that size. One that is much enlarged is sharpened too."""
+    """Resizes a Pillow image to an RGB array, and sharpens it if it is greatly enlarged."""
     from PIL import Image, ImageFilter
 
     factor = min(width / image.width, height / image.height)
@@ -38,15 +43,15 @@ def resized(image: Any, width: int, height: int) -> np.ndarray:
 
 
 class Photos:
-    """Decodes every example at once, so that a bad file is found before any slow work.
+    """Decoded photos, kept in a temporary file. Iterating yields the pixels of each.
 
-    Iterating gives the pixels of those that could be read.
+    All are decoded on construction, so that a bad file is found before any slow work.
 
     Attributes:
-        examples: Those that could be read.
-        hashes: Of their pixels.
-        skipped: By name, why each of the others could not.
-        tally: What the user should be told about them.
+        examples: The examples that could be read.
+        hashes: The hash of the pixels of each.
+        skipped: The error message of each unreadable example, by name.
+        tally: The decoding issues to report to the user.
     """
 
     def __init__(self, examples: Iterable[Example], size: int, step: int, bits: int | None) -> None:

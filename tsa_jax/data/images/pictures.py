@@ -1,4 +1,4 @@
-"""The one way from a file, an array or a Pillow image to an upright, opaque, 8-bit picture."""
+"""Decoding a file, an array or a Pillow image into an upright, opaque, 8-bit picture."""
 
 import enum
 import os
@@ -24,11 +24,11 @@ _UPRIGHT = {  # By EXIF orientation.
     7: "TRANSVERSE",
     8: "ROTATE_90",
 }
-_STRIP = 32  # The ratio of the sides past which a picture is more likely a signal.
+_STRIP = 32  # Above this aspect ratio, an array is more likely a signal than a picture.
 
 
 class ImageIssue(enum.Enum):
-    """What a picture lost on the way, as a notice with a place for the images' names."""
+    """Information that decoding lost. Each value is a notice, with `{}` for the images' names."""
 
     PAGES = "Only the first page or frame is used of {}. Save the one that you want on its own."
     BANDS = "Bands past the third are dropped from {}. Save the three that you want as RGB."
@@ -48,10 +48,12 @@ class ImageIssue(enum.Enum):
 
 
 class Picture(NamedTuple):
-    """A picture in Pillow's mode RGB or L, or its pixels.
+    """A decoded image.
 
     Attributes:
-        peak: The largest value that it had, if those were integers of more than a byte.
+        image: A Pillow image in mode RGB or L, or its pixels once it has been resized.
+        peak: Its largest original value, if it had integers of more than 8 bits.
+        issues: What was lost in decoding it.
     """
 
     image: Any
@@ -64,7 +66,7 @@ def read(source: Any, name: str, bits: int | None = None, side: int | None = Non
 
     Args:
         name: What errors call it.
-        bits: The bits that wide integers use. By default, as many as this picture needs.
+        bits: The bit depth, if it is above 8. By default, the smallest that holds the picture.
         side: A large JPEG may be decoded at a reduced scale, down to this many pixels a side.
     """
     from PIL import Image
@@ -100,7 +102,7 @@ def _from_array(array: np.ndarray, name: str, bits: int | None) -> Picture:
             "with up to 4 channels last."
         )
     array, peak = to_uint8(array, bits, name)
-    # An array does not say what its last band is, so any use of it is worth a line.
+    # An array does not say that its last channel is opacity, so report any transparency.
     washed = array.ndim == 3 and array.shape[2] != 3 and array[..., -1].min() < 255
     return _opaque(Image.fromarray(array), peak, bits, [ImageIssue.OPACITY] if washed else [])
 
@@ -124,12 +126,14 @@ def _from_sensor(sensor: sensor_files.SensorImage, name: str, bits: int | None) 
 
 
 def _from_image(image: Any, wide: np.ndarray | None, name: str, bits: int | None) -> Picture:
+    """Converts a Pillow image. `wide` holds its full-depth values if Pillow would truncate them."""
     from PIL import Image
 
     image.load()
     # Not `ImageOps.exif_transpose`, which also rewrites the other tags and fails on odd ones.
     upright, peak, issues = _UPRIGHT.get(image.getexif().get(0x0112, 1)), None, []
-    if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO: a phone's JPEG.
+    # Phones save ordinary photos as MPO, which has several frames.
+    if image.format != "MPO" and getattr(image, "is_animated", False):
         issues.append(ImageIssue.PAGES)
     if image.format == "TIFF" and image.tag_v2.get(277, 1) > len(image.mode.replace("X", "")) > 2:
         issues.append(ImageIssue.BANDS)
@@ -148,6 +152,7 @@ def _from_image(image: Any, wide: np.ndarray | None, name: str, bits: int | None
 def _opaque(
     image: "Image.Image", peak: int | None, bits: int | None, issues: list[ImageIssue]
 ) -> Picture:
+    """Composites any transparency on white, converts to RGB or L, and notes further issues."""
     from PIL import Image
 
     if image.has_transparency_data:

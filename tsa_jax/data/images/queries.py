@@ -18,7 +18,7 @@ class Queries(NamedTuple):
 
     Attributes:
         paths: Each one's file, or None if it was given in memory.
-        skipped: By name, why each of the others could not be read.
+        skipped: The error message of each unreadable image, by name.
     """
 
     pixels: Spool
@@ -27,7 +27,7 @@ class Queries(NamedTuple):
 
 
 def list_queries(images: Any) -> list[Any]:
-    """Single images, from files, folders, Pillow images and arrays, or lists of them."""
+    """Flattens files, folders, Pillow images, arrays or lists of them into a list of images."""
     if isinstance(images, str | os.PathLike):
         return list(list_images([images]))
     if hasattr(images, "ndim"):
@@ -39,14 +39,14 @@ def list_queries(images: Any) -> list[Any]:
 
 
 def as_examples(items: Iterable[Any], label: str = "") -> Iterable[Example]:
-    """Each is named by its path, or else by its place."""
+    """Wraps images as examples, each named by its path or else by its position."""
     for i, item in enumerate(items):
         place = f"Image {i} of {label}" if label else f"Image {i}"
         yield Example(UNSPLIT, label, item, str(item) if isinstance(item, pathlib.Path) else place)
 
 
 def named_examples(support: Mapping[Any, Any]) -> list[Example]:
-    """The examples of a dict from class name to images."""
+    """Turns a dict from class name to images into support examples."""
     groups = {str(name): list_queries(images) for name, images in support.items()}
     if len(groups) < 2:
         raise UserError(f"The support needs at least 2 classes, and has {len(groups)}.")
@@ -59,8 +59,8 @@ def decode_queries(items: Sequence[Any], size: int, bits: int | None, skip: bool
     """Decodes what `list_queries` gave.
 
     Args:
-        bits: The bits that wide integers use. With None, each image has its own scale.
-        skip: Whether images that cannot be read are left out, and not an error.
+        bits: The bit depth of images with more than 8 bits. With None, each has its own scale.
+        skip: Whether to leave out unreadable images instead of raising an error.
     """
     if not items:
         raise UserError("There are no images to label.")

@@ -11,12 +11,13 @@ from tsa_jax.data.images.pictures import Picture
 
 SMALLEST = 32
 _LARGEST_QUICK, _LARGEST_FOR_MANY, _PAPER_SIZE = 64, 48, 84
-_MANY_IMAGES = 10_000  # Past this, the fast preset's warm start at 64 pixels outlasts CIFAR-FS's.
-_MEASURED, _LISTED = 15, 3000
+# With more images, the fast preset's warm start at 64 pixels takes longer than on CIFAR-FS.
+_MANY_IMAGES = 10_000
+_MEASURED, _LISTED = 15, 3000  # About 15 images are measured, from among the first 3,000.
 
 
 class Survey(NamedTuple):
-    """What a sample of a dataset's images shows.
+    """The size of a dataset and of its images, estimated from a sample.
 
     Attributes:
         side: The median of their shorter sides. It is exact only up to twice the paper's size.
@@ -41,7 +42,7 @@ def measure(contents: Contents) -> Survey:
 
 
 def suitable_size(surveys: Sequence[Survey], quick: bool) -> int:
-    """The largest usual size that the images have the pixels for, and the budget the time for.
+    """Chooses the largest standard size that needs no upscaling and fits the time budget.
 
     Args:
         quick: Whether the budget is the fast preset's. The paper trains on photos at 84 pixels.

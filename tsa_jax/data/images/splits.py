@@ -28,13 +28,13 @@ def split_named(word: str) -> str | None:
 
 
 def split_titled(name: str) -> str | None:
-    """`split_named` for a file or a folder, such as `train_classes`, `valimages` or `novel`."""
+    """Like `split_named`, for file and folder names such as `train_classes` or `novel`."""
     word = _FILLER.sub("", name.casefold())
     return split_named(word) or {"base": "train", "novel": "test"}.get(word.strip("_- "))
 
 
 def split_mentioned(name: str) -> str | None:
-    """The one split among the words of a name such as `cub_train` or `val1`."""
+    """Returns the split that a name such as `cub_train` mentions, if it mentions just one."""
     found = {split_titled(word) for word in re.split(r"[\W_\d]+", name)} - {None}
     return found.pop() if len(found) == 1 else None
 

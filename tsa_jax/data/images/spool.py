@@ -1,4 +1,4 @@
-"""Decoded images that wait in a temporary file, so that memory does not grow with their number."""
+"""Decoded images in a temporary file, so that memory use does not grow with their number."""
 
 import os
 import tempfile
@@ -11,7 +11,7 @@ _IN_MEMORY = 2**24
 
 
 class Spool:
-    """uint8 `[n, size, size, 3]`. Write the bytes to `file`, then index it by rows."""
+    """A file-backed uint8 array `[n, size, size, 3]`. Append bytes to `file`, then index rows."""
 
     def __init__(self, size: int) -> None:
         self.file = tempfile.SpooledTemporaryFile(_IN_MEMORY)  # noqa: SIM115

@@ -14,7 +14,7 @@ from tsa_jax.data.images.episodes import ImageTasks
 
 
 class UnequalQueries:
-    """The classes, support and number of queries of `tasks`, with the queries shared out anew.
+    """The episodes of `tasks`, with the same total of queries divided unequally among classes.
 
     The classes' shares are drawn from a symmetric Dirichlet distribution, and a class may get none.
     A class's queries repeat once they outnumber what the smallest class of the split could supply.
@@ -27,7 +27,7 @@ class UnequalQueries:
         self.tasks, self.concentration, self.domains = tasks, concentration, tasks.domains
 
     def counts(self, split: str, indices: np.ndarray) -> np.ndarray:
-        """The queries of each label, `[tasks, ways]`."""
+        """Draws the number of queries for each label, `[tasks, ways]`."""
         from scipy.special import gammaincinv
 
         real = self.tasks.classes(split, indices) >= 0
@@ -42,7 +42,7 @@ class UnequalQueries:
         return (counts + (ranks < totals - counts.sum(1, keepdims=True))).astype(np.int64)
 
     def supply(self, split: str) -> int:
-        """The most queries of one class that are different images."""
+        """Returns how many queries a class can have before its images must repeat."""
         return min(int(one.counts(split).min()) for one in self.tasks.datasets) - self.tasks.shots
 
     def sample(self, split: str, indices: np.ndarray) -> Task:
@@ -57,7 +57,8 @@ class UnequalQueries:
         support, query = enlarged.sample(split, np.array([index]))
         positions, labels = np.nonzero(np.arange(counts.max())[:, None] < counts)
         rows = positions % enlarged.queries * ways + labels
-        # Any rows left are padding, as the last row is whenever a class is.
+        # Rows are missing only if the task has padding classes. Its last row is then padding, so
+        # fill up with that row.
         rows = np.pad(rows, (0, ways * self.tasks.queries - len(rows)), constant_values=-1)
         fields = {name: x for name, x in query._asdict().items() if name != "classes"}
         return Task(support, query._replace(**jax.tree.map(lambda x: x[:, rows], fields)))
@@ -72,7 +73,7 @@ def check(tasks: TaskSource, concentration: float) -> None:
 
 
 def for_scoring(tasks: Any, concentration: float, split: str, episodes: int) -> TaskSource:
-    """`tasks`, with unequal query counts unless `concentration` is 0."""
+    """Wraps `tasks` in `UnequalQueries`, unless `concentration` is 0."""
     check(tasks, concentration)
     if not concentration:
         return tasks
@@ -87,5 +88,5 @@ def for_scoring(tasks: Any, concentration: float, split: str, episodes: int) -> 
 
 
 def in_title(concentration: float) -> str:
-    """What follows the name of such tasks."""
+    """Returns the suffix that marks unequal query counts in a task's title."""
     return f", unequal query counts (Dirichlet {concentration:g})" if concentration else ""

@@ -1,7 +1,7 @@
-"""Zip and tar archives as trees.
+"""Reading zip and tar archives as file trees.
 
 Members are read in place and never extracted by name, so an archive cannot choose where
-anything is written. A compressed tar is first inflated into one nameless file in the cache.
+anything is written. A compressed tar is first decompressed into a temporary file in the cache.
 """
 
 import bz2
@@ -49,7 +49,7 @@ def stem(name: str) -> str:
 
 
 def open_archive(file: File, stack: contextlib.ExitStack) -> Tree:
-    """Lists an archive, whose kind is told by its content. It stays open as long as `stack`."""
+    """Lists an archive, whose format is detected from its bytes. `stack` closes it."""
     head = file.head()
     inflate = next((f for magic, f in _INFLATERS.items() if head.startswith(magic)), None)
     if not (inflate or head.startswith(b"PK") or head[257:262] == b"ustar"):
@@ -69,6 +69,7 @@ def open_archive(file: File, stack: contextlib.ExitStack) -> Tree:
 
 
 def _check_size(archive: File, unpacked: int) -> None:
+    """Refuses an archive that would unpack to an implausible size, as a zip bomb does."""
     limit = min(MAX_UNPACKED_BYTES, max(SMALL_BYTES, MAX_EXPANSION * archive.size))
     if unpacked > limit:
         raise UserError(
@@ -78,7 +79,7 @@ def _check_size(archive: File, unpacked: int) -> None:
 
 
 def _parts(tree: Tree, member: str) -> Parts | None:
-    """A member's place in the tree, or None if it is junk."""
+    """Splits a member's path, or returns None for junk. A path with `..` is refused."""
     parts = tuple(p for p in composed(member).replace("\\", "/").split("/") if p not in ("", "."))
     if ".." in parts:
         raise UserError(
@@ -118,7 +119,8 @@ def _inflated(file: File, stream: IO[bytes], stack: contextlib.ExitStack) -> IO[
     while True:
         try:
             block = stream.read(2**20)
-        except OSError as error:  # How bz2 reports damage; an OSError in writing is not that.
+        # bz2 reports damage as OSError. A failed write, below, must not be mistaken for that.
+        except OSError as error:
             raise tarfile.ReadError(reason(error)) from error
         if not block:
             break
@@ -133,7 +135,8 @@ def _tar_tree(file: File, stream: IO[bytes]) -> Tree:
     members = archive.getmembers()
     _check_size(file, sum(member.size for member in members))
     stream.seek(archive.offset)
-    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile just stops there.
+    # tarfile accepts a truncated archive in silence, so check for the end marker.
+    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("its end is missing")
 
     def open_member(member: tarfile.TarInfo) -> IO[bytes]:

@@ -19,6 +19,7 @@ _MAX_BYTES = 2**30
 
 
 def find(tree: Tree) -> list[Parts]:
+    """Returns the paths of the CSV and TSV files in a tree."""
     return sorted(parts for parts, file in tree.files.items() if file.suffix in SUFFIXES)
 
 
@@ -28,7 +29,7 @@ def split_of(parts: Parts) -> str:
 
 
 def read(tree: Tree, images: Images, candidates: list[Parts]) -> Contents | None:
-    """Returns None if none of `candidates` is a table of paths and labels."""
+    """Reads labels from the CSVs in `candidates`, or returns None if none has paths and labels."""
     found = {}
     for parts in candidates:
         file = tree.files[parts]
@@ -78,6 +79,7 @@ def read(tree: Tree, images: Images, candidates: list[Parts]) -> Contents | None
 
 
 def unused(tree: Tree, used: set[Parts]) -> tuple[str, ...]:
+    """Returns a notice about the CSVs from which no labels were taken."""
     names = ["/".join(parts) for parts in find(tree) if parts not in used]
     message = f"No labels were taken from {some(names, 3)}. To use a CSV, give it as the dataset."
     return (message,) if names else ()

@@ -1,4 +1,4 @@
-"""Finding class folders in a tree."""
+"""Reading `<class>/<image>` or `<split>/<class>/<image>`, inside any wrapping folders."""
 
 import collections
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ def children(images: Images, root: Parts, depth: int = 1) -> set[str]:
 
 
 def unwrap(images: Images, root: Parts = (), depth: int = 1) -> Parts:
-    """Steps down through folders that only wrap another, with classes `depth` levels in it."""
+    """Descends through folders with only one subfolder, while `depth` levels of classes remain."""
     while len(inner := children(images, root)) == 1 and children(images, root, depth + 1):
         root = (*root, *inner)
     return root
@@ -40,13 +40,13 @@ def check_class_depth(depth: int | None) -> None:
 
 
 def labelled(images: Images, root: Parts, depth: int) -> dict[Parts, str]:
-    """Each folder `depth` levels into `root` is a class, and holds its images at any depth."""
+    """Labels each image with the path of its folder `depth` levels below `root`."""
     n = len(root)
     return {p: "/".join(p[n : n + depth]) for p in images if len(p) > n + depth and p[:n] == root}
 
 
 def classes_in(tree: Tree, images: Images, root: Parts, depth: int) -> dict[Parts, str]:
-    """`labelled`, refusing class folders that are empty."""
+    """Like `labelled`, but raises an error if there are no class folders or one is empty."""
     labels, n, where = labelled(images, root, depth), len(root), "/".join((tree.name, *root))
     if not labels:
         levels = f" {depth} levels down" if depth > 1 else ""
@@ -64,21 +64,21 @@ def classes_in(tree: Tree, images: Images, root: Parts, depth: int) -> dict[Part
 
 
 def merged(labels: dict[Parts, str], depth: int | None) -> tuple[str, ...]:
-    """A notice of the classes that are made of several folders, unless a depth was chosen."""
+    """Returns a notice about classes that span several folders, unless the user set a depth."""
     parents = {(name, parts[:-1]) for parts, name in labels.items()}
     counts = collections.Counter(name for name, _ in parents)
     joined = sorted(name for name, count in counts.items() if count > 1)
     if depth or not joined:
         return ()
     return (
-        f"{counted(len(homes), 'folder')} of images were merged into {len(counts):,} classes, as "
+        f"{counted(len(parents), 'folder')} of images were merged into {len(counts):,} classes, as "
         f"{some(joined, 3)} hold several. Use --class_depth=2 if the inner folders are the "
         "classes, or --class_depth=1 if this is right.",
     )
 
 
 def left_out(tree: Tree, images: Images, used: Iterable[Example]) -> tuple[str, ...]:
-    """Notices of the images that belong to no class, and of other files among those that do."""
+    """Returns notices about unused images, archives, and other files in the class folders."""
     names = {example.image.name for example in used}
     parents = {parts[:-1] for parts, file in images.items() if file.name in names}
     unused = [file.name for file in images.values() if file.name not in names]
@@ -105,7 +105,7 @@ def left_out(tree: Tree, images: Images, used: Iterable[Example]) -> tuple[str, 
 
 
 def split_folders(images: Images) -> dict[Parts, str]:
-    """The folders that are splits. A class may be called `train` too, but holds no classes."""
+    """Returns the folders that are splits. A class called `train` is not: it has no subfolders."""
     root = unwrap(images)
     nested = {name: s for name in children(images, root, 2) if (s := split_titled(name))}
     if len(nested) < 2 and not all(map(split_named, children(images, root))):
@@ -114,6 +114,7 @@ def split_folders(images: Images) -> dict[Parts, str]:
 
 
 def read(tree: Tree, images: Images, depth: int | None) -> Contents:
+    """Lists the examples in class folders. `depth` is how many levels of folders name a class."""
     roots, levels = split_folders(images), depth or 1
     if not roots:
         root = unwrap(images, depth=levels)
@@ -129,7 +130,8 @@ def read(tree: Tree, images: Images, depth: int | None) -> Contents:
     labels: dict[Parts, str] = {}
     examples = []
     for root, split in roots.items():
-        if split and children(images, root) == {root[-1]}:  # train.zip holding train/
+        # As when train.zip holds a folder called train.
+        if split and children(images, root) == {root[-1]}:
             root = unwrap(images, root, levels)
         found = classes_in(tree, images, root, levels)
         labels |= found

@@ -1,4 +1,4 @@
-"""The one CSV reader, and the one way to find the header below a title.
+"""Parsing delimited text, and finding the header row below any title.
 
 A grid is a data frame of cells with numbered columns. Its index holds the row numbers that a
 spreadsheet would show.
@@ -31,7 +31,7 @@ class Header(NamedTuple):
 
 
 def find_header(rows: Sequence[Sequence[object]], scorer: Scorer) -> Header:
-    """The first of the rows with the highest score. There must be at least one row."""
+    """Returns the first row with the highest score as the header. `rows` must not be empty."""
     scores = [scorer([str(cell).strip() for cell in row]) for row in rows[:HEADER_ROWS]]
     return Header(scores.index(max(scores)), max(scores))
 
@@ -49,7 +49,7 @@ def find_text_header(text: str, scorer: Scorer) -> Header:
 
 
 def read_grid(text: str, name: str, header: Header) -> Frame:
-    """The cells from the header on, as text without padding."""
+    """Parses the rows from the header on into a grid of text cells, with whitespace stripped."""
     import pandas as pd
 
     body = text.split("\n", header.above)[-1]
@@ -73,7 +73,7 @@ def read_grid(text: str, name: str, header: Header) -> Frame:
 
 
 def _irregular(name: str, complaint: str, separator: str) -> str:
-    """What the parser complained of, in plain words."""
+    """Rewords an error of pandas' parser for the user."""
     if match := re.search(r"Expected (\d+) fields in line (\d+), saw (\d+)", complaint):
         expected, line, found = match.groups()
         return (

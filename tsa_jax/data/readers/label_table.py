@@ -57,7 +57,7 @@ def parse(text: str, name: str) -> list[Row] | None:
 
 
 def _score(row: list[str]) -> grids.Score:
-    """Whether a row is a known header, and whether it is a path with one other cell."""
+    """Scores a row as the table's first: is it a known header, or an image path and a label?"""
     cells = _cells(row)
     return _header(cells) is not None, len(cells) == 2 and sum(map(has_image_name, cells)) == 1
 
@@ -71,7 +71,7 @@ def _cells(row: Sequence[str]) -> list[str]:
 
 
 def _cell(cell: str) -> str:
-    """A cell without padding, or the guards that keep it text in a spreadsheet."""
+    """Strips whitespace, and the `="..."` or `'` that spreadsheets use to mark a cell as text."""
     cell = cell.replace("\u200b", "").strip()
     if cell.startswith('="') and cell.endswith('"'):
         return cell[2:-1]
@@ -79,6 +79,7 @@ def _cell(cell: str) -> str:
 
 
 def _header(cells: Sequence[str]) -> _Columns | None:
+    """Finds the path, label and split columns by name, or returns None if this is no header."""
     plain = [re.sub(r"[\W_]", "", cell.casefold()).removesuffix("s") for cell in cells]
 
     def column(names: Sequence[str]) -> int | None:

@@ -36,10 +36,11 @@ _OMNIGLOT_CHARACTER = re.compile(r"character\d\d")
 def read(
     sources: Sequence[pathlib.Path], depth: int | None, stack: contextlib.ExitStack
 ) -> Contents:
-    """Lists the examples in a folder or a file, or in several that belong together.
+    """Detects the layout of a folder, a file or several related files, and lists the examples.
 
     Args:
-        depth: How many levels of folders make a class's name, if the user has said.
+        depth: How many levels of folders make a class's name, if the user gave a number.
+        stack: Keeps archives open until the examples have been read.
     """
     if prepared := tfds.prepared_in(sources[0]):
         return tfds.read(prepared)
@@ -57,7 +58,8 @@ def read(
             return contents
     if contents := _read_omniglot(tree, images):
         return contents
-    if folders.split_folders(images):  # Lists and CSVs beside these are what made them.
+    # Split folders take precedence over any lists or CSVs beside them.
+    if folders.split_folders(images):
         return folders.read(tree, images, depth)
     if contents := split_lists.read(tree, images, depth, split_lists.SUFFIXES):
         return contents
@@ -71,6 +73,7 @@ def read(
 
 
 def _open(sources: Sequence[pathlib.Path], stack: contextlib.ExitStack) -> Tree:
+    """Joins folders, archives and single files into one tree."""
     tree = Tree.empty(os.path.commonpath(sources))
     for source in sources:
         at = (archives.stem(source.name),) if len(sources) > 1 else ()
@@ -116,6 +119,7 @@ def _omniglot_split(alphabet: str, character: str) -> str:
 
 
 def _read_omniglot(tree: Tree, images: Images) -> Contents | None:
+    """Reads Omniglot's `<alphabet>/characterNN/<image>`, or returns None for other data."""
     drawings = [
         parts for parts in images if len(parts) > 2 and _OMNIGLOT_CHARACTER.fullmatch(parts[-2])
     ]

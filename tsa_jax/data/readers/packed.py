@@ -1,6 +1,7 @@
-"""Releases that pack each split into a pickle, an npz or an HDF5 file.
+"""Reading dataset releases that pack each split into a pickle, an npz or an HDF5 file.
 
-A file's name gives its split. Its keys tell the release, since releases share file names.
+A file's name gives its split. Different releases use the same file names, so the format is detected
+from the keys inside.
 """
 
 import collections
@@ -20,7 +21,8 @@ from tsa_jax.data.readers import pickles
 from tsa_jax.data.readers.trees import File, Parts, Tree, describe
 
 SUFFIXES = (".pkl", ".pickle", ".npz", ".hdf5", ".h5")
-_COMPANIONS = ("images_png.pkl", "images.npz")  # In order of preference.
+# The image files that go with a labels file, in order of preference.
+_COMPANIONS = ("images_png.pkl", "images.npz")
 
 
 class _Part(NamedTuple):
@@ -33,6 +35,7 @@ class _Part(NamedTuple):
 
 
 def read(tree: Tree) -> Contents | None:
+    """Lists the examples of a packed release, or returns None if the tree holds none."""
     try:
         return _read_cifar100(tree) or _read_splits(tree)
     except UserError:
@@ -46,6 +49,7 @@ def read(tree: Tree) -> Contents | None:
 
 
 def _read_splits(tree: Tree) -> Contents | None:
+    """Groups files whose names differ only in the split, and reads the most complete group."""
     releases: dict[Parts, dict[str, Parts]] = {}
     for parts in sorted(tree.files):
         name = parts[-1].lower()
@@ -75,7 +79,7 @@ def _read_splits(tree: Tree) -> Contents | None:
 
 
 def _read_cifar100(tree: Tree) -> Contents | None:
-    """Krizhevsky's `train`, `test` and `meta`. Both parts hold all the classes."""
+    """Reads CIFAR-100's `train`, `test` and `meta`. Its two parts have the same classes."""
     wanted = ("train", "test", "meta")
     found = collections.Counter(parts[:-1] for parts in tree.files if parts[-1] in wanted)
     if not found:
@@ -148,7 +152,8 @@ def _part(file: File, images: Any, labels: Any, count: int | None = None) -> _Pa
 
 def _unpacked(image: Any) -> Any:
     """Pixels as they are, or the bytes of an encoded image that was stored as an array."""
-    if isinstance(image, str):  # Never a path: that is how Python 2's bytes are read.
+    # Python 2's bytes are unpickled as text. They must never be opened as a path.
+    if isinstance(image, str):
         return image.encode("latin-1", "replace")
     encoded = isinstance(image, np.ndarray) and image.shape[1:] in ((), (1,))
     return image.tobytes() if encoded else image
@@ -168,7 +173,8 @@ def _with_companion(tree: Tree, parts: Parts, labels: Any) -> _Part:
         return _part(file, pickles.load(file), labels)
     rows = _npz_rows(file)
     count = next(rows)
-    return _part(file, (row[..., ::-1] for row in rows), labels, count)  # OpenCV made them: BGR.
+    # These files were written with OpenCV, so their channels are in BGR order.
+    return _part(file, (row[..., ::-1] for row in rows), labels, count)
 
 
 def _npz_rows(file: File) -> Iterator[Any]:
@@ -191,7 +197,7 @@ def _npz_rows(file: File) -> Iterator[Any]:
 
 
 def _read_torchmeta(file: File) -> _Part:
-    """`datasets/<class>`: pixels, or PNG bytes."""
+    """Reads Torchmeta's HDF5 layout, where `datasets/<class>` holds pixels or PNG bytes."""
     try:
         import h5py
     except ImportError as error:
@@ -212,10 +218,10 @@ def _read_torchmeta(file: File) -> _Part:
 
 
 def _class_names(loaded: dict[str, _Part]) -> dict[tuple[str, Any], str]:
-    """A name for each (split, label).
+    """Returns a class name for each (split, label).
 
-    Where every split numbers its classes afresh, equal numbers are different classes. So are
-    equal names, as ImageNet has two cranes. Both then get the split and the number as a prefix.
+    If every split restarts its numbering, equal numbers are different classes. So are equal names:
+    ImageNet has two classes called crane. Both then get the split and the number as a prefix.
     """
     ids = {split: sorted(set(part.labels)) for split, part in loaded.items()}
     numbered = all(isinstance(label, int) for labels in ids.values() for label in labels)
@@ -235,7 +241,7 @@ def _class_names(loaded: dict[str, _Part]) -> dict[tuple[str, Any], str]:
 
 
 def _text(name: Any) -> str:
-    """A class name. Python 2's UTF-8 strings arrive as bytes, or read as Latin-1."""
+    """Decodes a class name. Python 2's UTF-8 strings arrive as bytes, or misread as Latin-1."""
     try:
         return (name if isinstance(name, bytes) else str(name).encode("latin-1")).decode("utf-8")
     except UnicodeError:

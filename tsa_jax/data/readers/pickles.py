@@ -1,8 +1,12 @@
 """Reading dataset pickles without running their code or holding their pixels in memory.
 
-A pickle gets no real class or function, only stand-ins that record what NumPy would have been
-told. Long byte strings are copied to a nameless file in the cache, and the arrays that come
-back are memory-mapped views of it.
+A pickle is given no real class or function, only stand-ins that record the arguments meant for
+NumPy. Long byte strings are copied to a temporary file in the cache, and the returned arrays are
+memory-mapped views of that file.
+
+Overriding `find_class` alone would load every array into memory, and would let a pickle set
+attributes on the objects it is given. So this extends the pure-Python unpickler, whose opcode
+handlers can be replaced.
 """
 
 import codecs
@@ -22,11 +26,15 @@ _SPILL_BYTES = 1024
 
 
 class _Spilled(NamedTuple):
+    """The location of a long byte string in the temporary file."""
+
     offset: int
     length: int
 
 
 class _Dtype:
+    """A stand-in for `np.dtype`, which allows only plain types."""
+
     def __init__(self, code: str, *_: object) -> None:
         self.code, self.byte_order = code, "="
 
@@ -40,6 +48,8 @@ class _Dtype:
 
 
 class _Array:
+    """A stand-in for `np.ndarray`. `_resolve` replaces it with the real array."""
+
     __slots__ = ("axes", "data", "dtype", "order", "shape")
 
     def __init__(
@@ -98,6 +108,7 @@ def _string_loader(width: int, encoding: str | None) -> Callable[["_Unpickler"],
 
 
 def _load_build(self: "_Unpickler") -> None:
+    """Handles the BUILD opcode, which may only set the state of an array or a dtype."""
     state = self.stack.pop()
     if not isinstance(self.stack[-1], _Array | _Dtype):
         raise pickle.UnpicklingError("it sets attributes of an object")
@@ -137,7 +148,7 @@ class _Unpickler(pickle._Unpickler):  # The Python implementation, whose opcodes
 
 
 def load(file: File) -> Any:
-    """A Python 2 or 3 pickle of plain values and arrays. Keys that are bytes become text."""
+    """Loads a Python 2 or 3 pickle of plain values and arrays. Keys that are bytes become text."""
     head = file.head()
     if what := describe(head) or (head.startswith(b"PK") and "is a zip archive, not a pickle"):
         raise UserError(f"{file.name} {what}. Download it again.")
@@ -147,7 +158,7 @@ def load(file: File) -> Any:
             value = _Unpickler(stream, file.name, scratch).load()
         except (UserError, OSError):
             raise
-        except Exception as error:  # Damaged opcodes fail in every way.
+        except Exception as error:  # A damaged pickle can raise almost any exception.
             raise UserError(
                 f"{file.name} is cut off, damaged or not a pickle. Download or copy it again."
             ) from error

@@ -30,7 +30,7 @@ _OPENING = threading.Lock()
 
 
 def open_file(data: bytes, name: str) -> "Image.Image":
-    """Reads the header. Pillow's size limit, a global, gives way to ours meanwhile."""
+    """Opens an image lazily, applying `MAX_PIXELS` in place of Pillow's global size limit."""
     from PIL import Image
 
     with _OPENING:
@@ -59,7 +59,7 @@ def check_size(width: int, height: int, name: str, bands: int = 1) -> None:
 
 
 def failure(error: Exception, data: bytes, name: str) -> UserError:
-    """Why the file that Pillow failed on cannot be read."""
+    """Returns an error that explains why Pillow could not read a file, and what to do."""
     from PIL import Image
 
     if (codec := tiff_tags(data).get(_COMPRESSION, 1)) not in _USUAL_CODECS:

@@ -1,7 +1,7 @@
-"""Reading image files whose values Pillow would cut short or misread.
+"""Reading image files whose values Pillow would truncate or misread.
 
 Pillow holds colour in 8 bits a band. It also misreads TIFFs that keep 16-bit bands in separate
-planes, or that count down from white. Cameras, microscopes and satellites write all of these.
+planes, or that store white as zero. Cameras, microscopes and satellites write all of these.
 """
 
 import io
@@ -39,7 +39,7 @@ class SensorImage(NamedTuple):
 
 
 def read_tiff(data: bytes, name: str) -> SensorImage | None:
-    """A TIFF of more than 8 bits a band, or of several grey bands. None for any other file."""
+    """Reads a TIFF with over 8 bits a band or several grey bands. Other files give None."""
     tags = picture_files.tiff_tags(data)
     photometric, samples = tags.get(_PHOTOMETRIC), tags.get(_SAMPLES_PER_PIXEL, 1)
     is_wide = max(tags.get(_BITS_PER_SAMPLE, (1,))) > 8

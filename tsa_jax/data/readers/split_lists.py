@@ -34,7 +34,12 @@ class _Line(NamedTuple):
 def read(
     tree: Tree, images: Images, depth: int | None, suffixes: tuple[str, ...]
 ) -> Contents | None:
-    """Returns None unless there are lists, and they name folders of images."""
+    """Lists the examples with the splits that list files give, or returns None if none apply.
+
+    Args:
+        depth: How many levels of folders make a class's name, if the user gave a number.
+        suffixes: The extensions of the files to consider as lists.
+    """
     lists, levels = _find_lists(tree, images, suffixes), depth or 1
     if not lists:
         return None
@@ -51,7 +56,9 @@ def read(
     if len(parents) < 2:
         parents &= {place for found in lines.values() for line in found for place in line.places}
     if not (votes := collections.Counter(found[:-levels] for found in parents)):
-        return None  # Nothing, or images that all lie in one folder, which is then no class.
+        # The lists name nothing, or only images in one folder, which cannot be a class.
+        return None
+    # The classes are in the folder that holds the most listed folders.
     root = min(votes, key=lambda parts: (-votes[parts], parts))
     n = len(root) + levels
     listed: set[tuple[str, Parts]] = set()
@@ -77,7 +84,7 @@ def read(
             "or take them off the lists."
         )
     unlisted = sorted(filled - split_of.keys())
-    if titles and unlisted:  # The title may be one of these, misspelt.
+    if titles and unlisted:  # What looked like a title may be a misspelt class.
         raise UserError(
             f"{titles[-1]} is not a class folder, and no list names {some(unlisted)}. Correct or "
             "remove that line."
@@ -99,10 +106,10 @@ def read(
 
 
 def unused(tree: Tree, images: Images) -> tuple[str, ...]:
-    """A notice of files that may hold a split which was not used.
+    """Returns a notice about files that look like split lists but were not used.
 
     Raises:
-        UserError: If they are plainly a set of lists.
+        UserError: If several lists lie beside class folders, and so were surely meant for them.
     """
     lists = _find_lists(tree, images, SUFFIXES)
     if len(lists) > 1 and len(folders.children(images, folders.unwrap(images))) > 1:
@@ -127,6 +134,7 @@ def _stem(parts: Parts) -> str:
 
 
 def _find_lists(tree: Tree, images: Images, suffixes: tuple[str, ...]) -> list[tuple[str, File]]:
+    """Returns (split, file) for the best set of list files that share a folder."""
     parents = {parts[:-1] for parts in images} - {()}
     for recognise in (split_named, split_titled, split_mentioned):  # The plainest names first.
         found: dict[Parts, list[tuple[str, File]]] = {}
@@ -134,7 +142,8 @@ def _find_lists(tree: Tree, images: Images, suffixes: tuple[str, ...]) -> list[t
             among_images = recognise is not split_named and parts[:-1] in parents
             if not among_images and (split := recognise(_stem(parts))):
                 found.setdefault(parts[:-1], []).append((split, tree.files[parts]))
-        if found:  # The fullest set. CIFAR-FS is defined by Bertinetto's, whatever lies beside it.
+        # Prefer Bertinetto's lists, which define CIFAR-FS, and then the folder with most lists.
+        if found:
             at = min(found, key=lambda at: ("bertinetto" not in at, -len(found[at]), len(at)))
             have = {split for split, _ in found[at]}
             return found[at] + [
@@ -170,6 +179,7 @@ class _Index:
 
 
 def _lines(file: File, index: _Index) -> list[_Line]:
+    """Parses a list, trying several readings of each line until one names a folder or image."""
     text, lines = composed(decode_text(file.read(_MAX_BYTES), file.name)), []
     for number, raw in enumerate(text.replace("\u200b", "").split("\n"), 1):
         if line := raw.strip().strip(",;").strip().strip('"').strip():
@@ -186,7 +196,7 @@ def _lines(file: File, index: _Index) -> list[_Line]:
 
 
 def _match(file: File, lines: list[_Line]) -> tuple[list[Parts], list[str]]:
-    """The class folders or images that a list names, and the lines above them that name none."""
+    """Returns the folders or images that a list names, and the title lines that come first."""
     places, titles = [], []
     for number, text, found in lines:
         where = f"Line {number} of {file.name}, {text!r},"

@@ -1,4 +1,4 @@
-"""A user's table, from text, a workbook, Parquet or a data frame, with its cells as they came."""
+"""Reading a table from delimited text, a workbook, Parquet or a data frame, with raw cells."""
 
 import collections
 import contextlib
@@ -33,7 +33,7 @@ class Sheet(NamedTuple):
         cells: A text file's cells are all text. The index holds the row numbers that a
             spreadsheet shows, or counts from 1 for Parquet and data frames.
         name: What messages call it.
-        separator: That of a text file.
+        separator: The delimiter, if it came from a text file.
         has_nulls: Whether the format has a null of its own, so that no word stands for one.
         version: The rules by which cells are read, which `--table_format` records. A model must
             read new rows as it read those that it was trained on, even after the rules improve.
@@ -55,7 +55,7 @@ class Sheet(NamedTuple):
         return found[0] if found else None
 
     def require(self, column: str, purpose: str) -> str:
-        """`find`, or an error that names the nearest match."""
+        """Like `find`, but raises an error that suggests the nearest name if it is missing."""
         if (found := self.find(column)) is not None:
             return found
         names = {column_key(name): name for name in self.cells.columns}
@@ -72,7 +72,7 @@ class Sheet(NamedTuple):
 
 
 def column_key(name: str) -> str:
-    """What the spellings of one column name have in common."""
+    """Normalizes a column name, ignoring case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_\-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
@@ -99,7 +99,7 @@ def read_sheet(source: Any, expected: Sequence[str] = (), version: int = TABLE_F
 
 
 def _header_score(expected: set[str], cells: list[str]) -> grids.Score:
-    """How many of the cells are expected names, and how many could be names at all."""
+    """Scores a row as the header: its expected names, then its cells that contain a letter."""
     names = [column_key(cell) for cell in cells if re.search(r"[^\W\d]", cell)]
     return len(expected.intersection(names)), len(names)
 
@@ -152,7 +152,7 @@ def _from_frame(frame: Frame, name: str) -> Sheet:
 
 
 def _under_header(grid: Frame, name: str) -> Frame:
-    """The rows below a grid's first, which names the columns."""
+    """Names a grid's columns by its first row, and drops empty rows and unnamed columns."""
     header, cells = grid.iloc[0], grid.iloc[1:]
     # Joined files repeat their header.
     cells = cells[(cells != "").any(axis=1) & (cells != header).any(axis=1)]
@@ -162,7 +162,7 @@ def _under_header(grid: Frame, name: str) -> Frame:
 
 
 def _workbook_grid(path: pathlib.Path, scorer: grids.Scorer) -> Frame:
-    """The cells from the header on, of the sheet with the best header. They keep their types."""
+    """Reads the worksheet with the best header, from that header on. Cells keep their types."""
     import pandas as pd
 
     with pd.ExcelFile(path, engine="calamine") as workbook:
@@ -205,7 +205,7 @@ def _choose_worksheet(sheets: dict[str, Frame], name: str, scorer: grids.Scorer)
 
 
 def _clean_cell(cell: Any) -> Any:
-    """A cell without padding, and without digits that the workbook never stored."""
+    """Strips text, and writes a huge integer as the rounded float that the workbook stored."""
     if isinstance(cell, int) and abs(cell) > _EXACT_INTEGERS:
         return repr(float(cell))
     return cell.strip() if isinstance(cell, str) else cell

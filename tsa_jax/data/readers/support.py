@@ -18,12 +18,12 @@ from tsa_jax.data.readers import archives, folders, trees
 
 
 class Support(NamedTuple):
-    """Decoded examples.
+    """A decoded support set.
 
     Attributes:
         pixels: uint8 `[n, size, size, 3]`.
         labels: Each image's int32 index into `classes`.
-        bit_depth: The scale of wide integers, to read the queries with too.
+        bit_depth: The bit depth that the images were scaled from. Queries must use the same.
     """
 
     classes: tuple[str, ...]

@@ -23,7 +23,7 @@ _NAME = re.compile(r"(?P<builder>\w+)(?:/(?P<config>[\w.-]+))?(?::(?P<version>\d
 
 
 def prepared_in(folder: pathlib.Path) -> pathlib.Path | None:
-    """`folder` if it is one version of a prepared dataset, or the newest version in it."""
+    """Returns `folder` if it is a prepared dataset, else its newest prepared version or None."""
     return folder if _is_prepared(folder) else _newest(folder, "", None)
 
 
@@ -32,7 +32,7 @@ def _is_prepared(folder: pathlib.Path) -> bool:
 
 
 def locate(name: str, data_dir: pathlib.Path, download: bool) -> pathlib.Path:
-    """The folder of `NAME[/CONFIG][:VERSION]`, which is prepared in the cache if there is none."""
+    """Returns the folder of `NAME[/CONFIG][:VERSION]`, preparing it in the cache if needed."""
     parsed = _NAME.fullmatch(name)
     if not parsed:
         raise UserError(f"Cannot read tfds:{name}. Write tfds:NAME, or tfds:NAME/CONFIG:1.0.0.")
@@ -83,7 +83,7 @@ def _prepare(name: str, builder: str, config: str | None, version: str | None) -
         f"Preparing tfds:{name} needs TensorFlow: pip install 'tsa-jax[tensorflow]'. Data that "
         "is already prepared reads without it."
     )
-    # TFDS's own builders find that out only after their download.
+    # Check now, because TFDS's own builders miss TensorFlow only after their download.
     built_in = builder_class.__module__.startswith("tensorflow_datasets.")
     if built_in and not importlib.util.find_spec("tensorflow"):
         raise UserError(install)
@@ -109,7 +109,7 @@ def _prepare(name: str, builder: str, config: str | None, version: str | None) -
 
 
 def _image_and_label(name: str, info: Any) -> tuple[str, str]:
-    """The keys of the features to use."""
+    """Returns the keys of the image feature and the label feature."""
     from tensorflow_datasets import features
 
     given = dict(info.features.items()) if isinstance(info.features, features.FeaturesDict) else {}
@@ -137,7 +137,7 @@ def _image_and_label(name: str, info: Any) -> tuple[str, str]:
 
 
 def read(folder: pathlib.Path) -> Contents:
-    """Merges TFDS's splits, which share their classes."""
+    """Lists a prepared dataset's examples. TFDS's splits share their classes, and are merged."""
     import tensorflow_datasets as tfds
 
     try:
@@ -196,7 +196,7 @@ def _features(builder: Any, split: str, decoders: dict[str, Any]) -> Iterator[di
 
 
 def _tf_records(file: trees.File) -> Iterator[bytes]:
-    """A record is its length in 8 bytes, a checksum in 4, the data, and another checksum."""
+    """Yields a TFRecord file's records: each is an 8-byte length, a CRC, the data and a CRC."""
     with file.open() as stream:
         while header := stream.read(12):
             length = int.from_bytes(header[:8], "little")

@@ -1,4 +1,4 @@
-"""Folders and archives as one kind of thing: a read-only tree of files."""
+"""A read-only tree of files, which lets readers treat folders and archives alike."""
 
 import contextlib
 import errno
@@ -53,6 +53,7 @@ class File(NamedTuple):
             ) from error
 
     def read(self, limit: int) -> bytes:
+        """Returns the file's bytes, or raises an error if it has more than `limit`."""
         if self.size > limit:
             raise UserError(
                 f"{self.name} is {self.size / 2**20:,.0f} MiB, over the limit of "
@@ -62,6 +63,7 @@ class File(NamedTuple):
             return stream.read()
 
     def head(self) -> bytes:
+        """Returns the first bytes, which are enough to detect the format."""
         with self.open() as stream:
             return stream.read(512)
 
@@ -70,7 +72,7 @@ class Tree(NamedTuple):
     """The files and folders below a root, without hidden ones.
 
     Attributes:
-        hidden: The files that are hidden, or in a hidden folder, and that no program left behind.
+        hidden: The hidden files that may be the user's data, so that a notice can name them.
     """
 
     name: str
@@ -94,6 +96,7 @@ class Tree(NamedTuple):
         self.files[parts] = file
 
     def mount(self, at: Parts, other: "Tree") -> None:
+        """Adds all of another tree below the path `at`."""
         for parts in [(), *other.folders]:
             self.add_folder(at + parts)
         for parts, file in other.files.items():
@@ -108,7 +111,7 @@ def is_junk(name: str) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    """Whether this is junk that is known not to be the user's data."""
+    """Whether a name is junk that a system or program wrote, and so needs no notice."""
     folded = name.casefold()
     by_user = (
         folded.startswith(".") and folded != ".ds_store" and not folded.startswith(_TOOL_FOLDERS)
@@ -117,7 +120,7 @@ def is_clutter(name: str) -> bool:
 
 
 def describe(head: bytes) -> str | None:
-    """What a file that starts with `head` is instead of data, if it is a known accident."""
+    """Recognizes an empty file, an error page or a Git LFS pointer from its first bytes."""
     start = head.lstrip(b"\xef\xbb\xbf \t\r\n").lower()
     if not head:
         return "is empty"
@@ -131,10 +134,13 @@ def describe(head: bytes) -> str | None:
 def walk(
     folder: str | os.PathLike[str], hidden: set[Parts]
 ) -> Iterator[tuple[Parts, os.DirEntry[str]]]:
-    """Every file and folder below `folder`, in a fixed order. Links are followed, loops not.
+    """Yields every file and folder below `folder` in a fixed order, except for junk.
+
+    Symbolic links are followed unless they form a loop.
 
     Args:
-        hidden: Gains the hidden files, and those at the top of hidden folders, except clutter.
+        hidden: A set to which hidden files are added, including those directly in a hidden folder.
+            Clutter is left out.
     """
     cache = os.path.realpath(cache_root())
 
@@ -179,6 +185,7 @@ def disk_file(path: str | os.PathLike[str]) -> File:
 
 
 def folder_tree(folder: pathlib.Path) -> Tree:
+    """Lists a folder on disk as a tree."""
     tree = Tree.empty(str(folder))
     for parts, entry in walk(folder, tree.hidden):
         if _is_folder(entry):

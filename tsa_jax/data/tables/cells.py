@@ -1,4 +1,4 @@
-"""A column's cells as text: which are missing, which are the same name, and how to refuse some."""
+"""A column's cells as text: detecting missing values, normalizing names, reporting bad cells."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from tsa_jax.data.readers.spreadsheets import TABLE_FORMAT, Series, Sheet
 # What programs write for a missing name. Letter case counts, since `Na` is sodium.
 MISSING_NAMES = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "\\N", "?")
 _MISSING = ("", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "-", "--", "?", ".")
-_SAMPLE = 2000  # Cells that decide a column's type.
+_SAMPLE = 2000  # About this many cells are sampled to infer a column's type.
 _COMMON_ROWS, _COMMON_SHARE = 5, 0.1
 _CORRECT = (
     "Correct or empty those cells. If the column holds names, train with it in "
@@ -21,7 +21,7 @@ _CORRECT = (
 
 
 def text(cells: Series) -> Series:
-    """Cells as text without padding. A null gives `""`."""
+    """Converts cells to text and strips whitespace. A null gives `""`."""
     if cells.dtype == object and pd.api.types.infer_dtype(cells) in ("bytes", "mixed"):
         cells = cells.map(decoded)
     return cells.astype("string[pyarrow]").fillna("").str.strip()
@@ -33,7 +33,7 @@ def decoded(cell: object) -> object:
 
 
 def filled(cells: Series) -> Series:
-    """The text of the cells that are neither empty nor a word for a missing number or date."""
+    """Returns the text of the cells that are neither empty nor a missing-value marker like `NA`."""
     found = text(cells)
     if found.str.contains(r"[^ -~]").any():
         found = found.str.normalize("NFKC")
@@ -46,19 +46,19 @@ def is_filled(cells: Series) -> np.ndarray:
 
 
 def sample(cells: Series) -> Series:
-    """Some of the filled cells, evenly spread."""
+    """Returns an evenly spaced sample of the filled cells."""
     found = filled(cells)
     return found.iloc[:: max(1, len(found) // _SAMPLE)]
 
 
 def names(cells: Series) -> Series:
-    """Cells as text, so that `007` stays itself. Only an empty cell gives `""`."""
+    """Reads cells as identifiers, so that `007` stays `007`. Only an empty cell gives `""`."""
     found = text(cells).str.normalize("NFC")
     return found.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True)  # Whole numbers held as floats.
 
 
 def categories(cells: Series, cased: Sequence[str] = (), version: int = TABLE_FORMAT) -> Series:
-    """`names`, without what people do not mean: letter case, spacing and a final full stop.
+    """Reads cells as categories, ignoring letter case, spacing and a final full stop.
 
     Args:
         cased: The names that keep their letter case, as `cased_names` finds them.
@@ -74,10 +74,10 @@ def categories(cells: Series, cased: Sequence[str] = (), version: int = TABLE_FO
 
 
 def cased_names(cells: Series, tasks: np.ndarray) -> list[str]:
-    """The names, in lower case, whose letter case carries meaning.
+    """Returns the categories, in lower case, whose letter case carries meaning.
 
-    That is so if two spellings of a name are common and occur in several tasks, as with the
-    genotypes AA, Aa and aa. A rare spelling is a slip, and so is a plain word with a capital.
+    That is so if two spellings are each common and occur in several tasks, as with the genotypes
+    AA, Aa and aa. A rare spelling is taken for a typo, and so is a capitalized ordinary word.
     """
     folded = categories(cells)
     spelt = categories(cells, pd.unique(folded))
@@ -97,7 +97,13 @@ def cased_names(cells: Series, tasks: np.ndarray) -> list[str]:
 
 
 def refuse(sheet: Sheet, column: str, rows: Series, kind: str, advice: str = _CORRECT) -> None:
-    """Raises an error if there are any `rows`, which are row numbers with cells of another kind."""
+    """Raises an error that shows the cells at `rows`, unless `rows` is empty.
+
+    Args:
+        rows: The row numbers of the cells that do not fit the column.
+        kind: What the column should hold, such as "dates".
+        advice: The remedy that ends the message.
+    """
     if len(rows):
         bad = sheet.cells[column][rows[:5]]
         shown = ", ".join(f"row {row} has {str(cell)[:40]!r}" for row, cell in bad.items())

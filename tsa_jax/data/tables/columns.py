@@ -1,4 +1,4 @@
-"""Which type a table's column has, and reading it as that type."""
+"""Inferring the type of a table's column, and reading it as that type."""
 
 from collections.abc import Mapping
 
@@ -41,7 +41,7 @@ def column_type(sheet: Sheet, name: str) -> str:
 
 
 def input_type(sheet: Sheet, name: str, orders_rows: bool = False) -> str:
-    """`column_type`, which also knows dates that were saved as numbers, such as 20240131."""
+    """Like `column_type`, but also detects dates that were saved as numbers, such as 20240131."""
     kind = column_type(sheet, name)
     if kind != NUMBER or sheet.version == 1:
         return kind
@@ -72,7 +72,7 @@ def input_type(sheet: Sheet, name: str, orders_rows: bool = False) -> str:
 
 
 def read_column(sheet: Sheet, name: str, like: Column) -> tuple[np.ndarray, Column]:
-    """The values of a column of the type that `like` has, and how they were written.
+    """Reads a column as the type of `like`. Returns its values, and `like` with its format.
 
     Numbers and dates are floats with NaN for missing cells, and categories are text.
     """
@@ -88,7 +88,7 @@ def read_column(sheet: Sheet, name: str, like: Column) -> tuple[np.ndarray, Colu
 
 
 def learn_spellings(sheet: Sheet, name: str, tasks: np.ndarray) -> Column:
-    """How to read a training column of names. Spellings that are merged or kept apart are named."""
+    """Learns how to read a categorical column, and reports spellings that it merges or not."""
     if sheet.version == 1:
         return Column(name, CATEGORY)
     column = sheet.cells[name]
@@ -115,7 +115,7 @@ def _groups(spellings: Series, values: Series) -> list[str]:
 
 
 def _refuse_nested(sheet: Sheet, name: str) -> None:
-    """A list or a record in a cell would otherwise become a category, by its printed form."""
+    """Refuses cells that hold lists or records, which would otherwise become categories."""
     known = sheet.cells[name].dropna()
     if len(known) and isinstance(known.iloc[0], list | tuple | set | np.ndarray | Mapping):
         raise UserError(

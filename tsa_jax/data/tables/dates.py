@@ -1,4 +1,4 @@
-"""Reading a column of dates, times or periods. What is ambiguous is refused."""
+"""Parsing a column of dates, times or periods. Ambiguous cells raise an error."""
 
 import datetime
 import re
@@ -27,7 +27,8 @@ _MONTH_AND_YEAR = rf"^({_MONTH})(?:[ -]| ?')(\d\d)$"
 _WEEK = rf"^({_YEAR})[ -]?W(\d\d?)(?:-([1-7]))?$"
 _SHORT_YEAR = rf"^(\d\d?[-/.]\d\d?[-/.]|\d\d?[ -]{_MONTH}[ -])(\d\d)\b"
 _ZONE = r"^(.*\d:\d\d[\d:.]*(?: ?[AP]M)?) ?(?:(?:GMT|UTC)? ?([+-])(\d\d?):?(\d\d)?|(Z|GMT|UTC))$"
-# Other spellings, each with what turns it into one that `_DATE` matches. A period is its first day.
+# (pattern, replacement) pairs that rewrite other formats into one that `_DATE` matches. A period,
+# such as a quarter, becomes its first day.
 _REWRITES = (
     (r"^(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*\.?,? ", ""),
     (r"(\d)(?:ST|ND|RD|TH)\b", r"\1"),
@@ -54,9 +55,9 @@ class Dates(NamedTuple):
     """A column as days since 1970, with NaN for missing cells.
 
     Attributes:
-        local: As the clock on the wall showed them, which gives the weekday and the hour.
+        local: In local time, which gives the weekday and the hour.
         universal: In UTC, which puts rows in order. Times without a zone are as in `local`.
-        column: With what the cells showed about how they are written.
+        column: The column's description, with the day order and time zone that were detected.
     """
 
     local: np.ndarray
@@ -78,7 +79,7 @@ def is_named_like_a_date(name: str) -> bool:
 
 
 def from_numbers(numbers: Series) -> Series:
-    """The dates that numbers stand for, or NaT.
+    """Converts numbers to the dates that they encode, or to NaT.
 
     The forms have ranges that do not overlap: a spreadsheet's serial number, yyyymm, yyyymmdd, and
     seconds or milliseconds since 1970.
@@ -97,7 +98,7 @@ def read_dates(sheet: Sheet, name: str, like: Column) -> Dates:
     """Reads a column of dates.
 
     Args:
-        like: A trained model's column settles what the cells leave open, such as 01/02/2024.
+        like: The column's description. A trained model's resolves ambiguous dates like 01/02/2024.
     """
     column, zone = sheet.cells[name], None
     if isinstance(column.dtype, pd.PeriodDtype):
@@ -178,7 +179,8 @@ def _usual_spelling(text: Series) -> Series:
     others = text[~usual]
     for pattern, replacement in _REWRITES:
         others = others.str.replace(pattern, replacement, regex=True)
-    # Jan-24 is how spreadsheets show a month. With few months and many numbers, those are days.
+    # Spreadsheets show January 2024 as Jan-24. But if there are few months and many different
+    # numbers, the numbers are days.
     parts = others.str.extract(_MONTH_AND_YEAR).dropna()
     count = parts[1].nunique()
     if parts[1].astype(int).max() > 31 or count <= min(27, 3 * parts[0].nunique()):
@@ -195,7 +197,7 @@ def _day_of_week(match: re.Match[str]) -> str:
 
 
 def _without_zones(text: Series) -> tuple[Series, Series]:
-    """Takes the zones off. pandas would read GMT+2 as POSIX does, two hours behind UTC."""
+    """Splits off UTC offsets, in minutes. pandas would read GMT+2 as two hours behind UTC."""
     parts = text[text.str.contains(r":.*[-+ZTC]")].str.extract(_ZONE).dropna(subset=0)
     parts = parts.replace("", None)
     hours, minutes = (parts[i].fillna("0").astype(int) for i in (2, 3))
@@ -205,8 +207,9 @@ def _without_zones(text: Series) -> tuple[Series, Series]:
 
 
 def _with_centuries(sheet: Sheet, name: str, text: Series, like: Column) -> Series:
-    """Two-digit years are from 1950 to 2049, unless a model's own dates are far from that."""
-    if sheet.version == 1:  # That format began in 1969, and left dates with month names to pandas.
+    """Expands two-digit years to 1950 to 2049, unless a model's own dates are far from that."""
+    # Table format 1 starts at 1969, and leaves dates with month names to pandas.
+    if sheet.version == 1:
         pattern, earliest = r"^(\d\d?[-/.]\d\d?[-/.])(\d\d)\b", 1969
     else:
         pattern, earliest = _SHORT_YEAR, 1950
@@ -228,7 +231,7 @@ def _with_centuries(sheet: Sheet, name: str, text: Series, like: Column) -> Seri
 
 
 def _zone_name(local: Series, offsets: Series) -> str:
-    """What to call the zone of a training column that has only offsets, or none."""
+    """Names the time zone of a training column from its UTC offsets; empty if it has none."""
     distinct = offsets.dropna().unique()
     if len(distinct) > 1:
         return "" if 0 in distinct else LOCAL
@@ -241,7 +244,11 @@ def _zone_name(local: Series, offsets: Series) -> str:
 def _in_zone_of_model(
     sheet: Sheet, name: str, local: Series, universal: Series, offsets: Series, zone: str
 ) -> Series:
-    """New rows keep their local time, except that UTC on either side hides what that was."""
+    """Returns the local times of new rows, as the model should see them.
+
+    If the model was trained on UTC times, or the new rows are in UTC, they are converted to the
+    model's zone. Otherwise they keep their own local time.
+    """
     zoned = offsets.dropna()
     if not zone or zoned.empty or (zone != "UTC" and zoned.any()):
         return local

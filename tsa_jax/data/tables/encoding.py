@@ -1,4 +1,4 @@
-"""Turning a table's columns into a network's inputs, in a way that is learned and then stored."""
+"""Encoding a table's columns as network inputs. The encoding is fitted once and stored."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,15 +15,15 @@ class Column(NamedTuple):
 
     Attributes:
         type: `number`, `date` or `category`.
-        categories: Those that get an input each. Any other gives zeros.
-        parts: For a number or a date, `{part: (mean, standard deviation)}` of each of its
-            `_parts` that varied. A missing cell gives zeros, apart from the part `missing`.
-        day_first: How the training table's dates showed that 01/02/2024 is to be read.
+        categories: The values that are one-hot encoded. Any other value gives zeros.
+        parts: For a number or a date, `{feature: (mean, standard deviation)}` for each feature of
+            `_parts` that varied in training. A missing cell gives zeros, apart from `missing`.
+        day_first: Whether 01/02/2024 is the first of February; None if training did not show it.
         zone: The time zone of the training table's dates; empty if they had none.
         unit: The unit of its numbers; empty for plain numbers, and None if it is not known.
-        decimal_mark: That of the training table, for a new table that does not show its own.
-        cased: The names, in lower case, whose spellings are different values, as AA and Aa are.
-        blank: The one word, or empty cell, that the training table had for a missing name.
+        decimal_mark: The training table's decimal mark, used if a new table's is ambiguous.
+        cased: The categories, in lower case, whose letter case matters, as with AA and Aa.
+        blank: The training table's spelling of a missing category, if it had exactly one.
     """
 
     name: str
@@ -42,7 +42,7 @@ class Column(NamedTuple):
         return len(self.categories) + len(self.parts)
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        """Float32 `[len(values), width]`."""
+        """Encodes the column's values as float32 `[len(values), width]`."""
         encoded = np.zeros((len(values), self.width), np.float32)
         if self.type == CATEGORY:
             codes = lookup(values, self.categories)
@@ -59,7 +59,8 @@ class Encoding(NamedTuple):
 
     Attributes:
         columns: The inputs.
-        width: At least the columns' total. The folds of a run share it, and so share a program.
+        width: The number of inputs, padded with zeros so that all folds of a run have the same and
+            can share a compiled program.
         classes: The target's labels; none for regression.
         center, scale: A numeric target is modelled as `(target - center) / scale`.
         target: How the target is read. Models of the first table format do not have it.
@@ -109,7 +110,7 @@ class Encoding(NamedTuple):
 
 
 def learn_column(column: Column, values: np.ndarray, private: Sequence[str] = ()) -> Column:
-    """`column` with the encoding of these training values. What never varies is left out.
+    """Fits a column's encoding to these training values. Constant features are left out.
 
     Args:
         private: Categories that must not be stored, and so get no input.
@@ -132,14 +133,14 @@ def learn_column(column: Column, values: np.ndarray, private: Sequence[str] = ()
 
 
 def lookup(values: Any, among: Sequence[str]) -> np.ndarray:
-    """Each value's place in `among`, or -1."""
+    """Returns each value's index in `among`, or -1."""
     import pandas as pd
 
     return pd.Index(list(among), dtype=object).get_indexer(pd.Index(values, dtype=object))
 
 
 def _parts(kind: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    """The numbers that a column offers. A date is in days, and offers its cycles too."""
+    """Returns the candidate features of a column. Dates, given in days, add cyclic features."""
     parts = {"value": values, "missing": np.isnan(values).astype(np.float64)}
     if kind == DATE:
         for cycle, phase in (("year", values / _YEAR), ("day", values % 1)):

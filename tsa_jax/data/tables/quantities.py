@@ -1,4 +1,4 @@
-"""Reading a column of numbers, with their decimal marks and units. What is ambiguous is refused."""
+"""Parsing a column of numbers with decimal marks and units. Ambiguous cells raise an error."""
 
 import math
 import re
@@ -16,7 +16,8 @@ from tsa_jax.data.tables.units import CURRENCY, PLAIN, unit_named
 
 SIMPLE = r"-?\d+(\.\d+)?"
 _THOUSANDS = r"-?[1-9]\d{0,2}\.\d{3}"
-# By decimal mark. The other mark, a space or an apostrophe may group thousands, or India's lakhs.
+# The pattern of a number for each decimal mark. The other mark, a space or an apostrophe may group
+# digits in thousands, and Indian grouping (12,34,567) is accepted too.
 _SPELLINGS = {
     mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}([{other} ']\d{{3}})+"
     rf"|[1-9]\d?([{other}]\d\d)+[{other}]\d{{3}})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?"
@@ -34,7 +35,7 @@ _CLOCK = (  # A time of day, or a duration as pandas and Python write it.
 _ORDINALS = ("st", "nd", "rd", "th")
 _MOST_QUANTITIES = 5  # With more kinds of suffix, a column holds codes.
 _FEW_VALUES = 10
-_TABLE_SAMPLE = 20_000  # Cells that show a table's decimal mark.
+_TABLE_SAMPLE = 20_000  # About this many cells are sampled to infer the decimal mark.
 
 
 def holds_numbers(sample: Series, version: int) -> bool:
@@ -51,12 +52,12 @@ def holds_numbers(sample: Series, version: int) -> bool:
         if (few and not alike) or _are_codes(parts[suffixed]):
             numeric = numeric & ~suffixed
     if version > 1 and sample.nunique() <= _FEW_VALUES and (~numeric).sum() >= _FEW_VALUES:
-        return False  # Such as 0, 1, 2 and 3+. Text that is this common is no slip.
+        return False  # Categories such as 0, 1, 2 and 3+: text this common is not a typo.
     return bool(numeric.mean() >= 0.5)
 
 
 def read_numbers(sheet: Sheet, name: str, like: Column) -> tuple[np.ndarray, Column]:
-    """A column as float64 in one unit, with NaN for missing cells, and `like` with that unit.
+    """Returns a column as float64 in one unit, with NaN where missing, and `like` with that unit.
 
     Args:
         like: If it has a unit, which a trained model's column does, the numbers are converted.
@@ -109,7 +110,8 @@ def _split(text: Series, version: int) -> Frame:
     text = text.str.replace(rf"^([^-]*\d)-( ?(?:{CURRENCY}))?$", r"-\1\2", regex=True)
     parts = text.str.extract(_CELL).fillna("")
     readable = parts.digits != ""
-    if version == 1:  # That format knew only a few currency signs, % and short words after a space.
+    # Table format 1 accepts only a few currency signs, % and short words after a space.
+    if version == 1:
         word = (parts.gap == " ") & (parts.suffix.str.len() <= 6)
         readable &= word | parts.suffix.isin(["", "%"])
         readable &= parts.before.isin(["", *"$€£¥"])
@@ -182,12 +184,12 @@ def _is_number(text: Series, marks: str) -> np.ndarray:
 
 
 def _votes_for_comma(text: Series) -> int:
-    """How many more cells can be read only with a decimal comma than only with a point."""
+    """Counts the cells that need a decimal comma, minus those that need a decimal point."""
     return int(_is_number(text, ",").sum()) - int(_is_number(text, ".").sum())
 
 
 def _decimal_mark(sheet: Sheet, name: str, digits: Series, like: Column) -> str:
-    """Settles whether 1.234 is above a thousand: by the column, the table, or the model's table."""
+    """Infers the decimal mark from the column, else the whole table, else the training table."""
     has_mark = digits.str.contains("[.,]").to_numpy(bool)
     marked = digits[has_mark & _is_number(digits, ".,")]
     if marked.empty:
@@ -196,7 +198,8 @@ def _decimal_mark(sheet: Sheet, name: str, digits: Series, like: Column) -> str:
         return "," if votes > 0 else "."
     if like.decimal_mark == "," and sheet.separator != "," and sheet.version > 1:
         return ","
-    # Decimals are written to a fixed length or without final zeros, so 1.120 beside 957 is neither.
+    # Decimals are written either to a fixed length or without trailing zeros. 1.120 beside 957 fits
+    # neither style, so its point may be a thousands separator.
     uneven = marked.str.endswith("0").any() and digits[~has_mark].str.fullmatch(r"-?\d{3}").any()
     if sheet.separator == ";" or marked.str.contains(",").any() or (uneven and sheet.version > 1):
         raise UserError(
@@ -222,7 +225,7 @@ def _in_one_unit(sheet: Sheet, name: str, values: Series, written: Series) -> tu
         return values, spellings[0] if spellings else ""
     found = {spelling: unit_named(spelling) for spelling in spellings}
     unit = next(spelling for spelling in spellings if spelling)
-    if sheet.version == 1:  # That format dropped a unit, and converted nothing.
+    if sheet.version == 1:  # Table format 1 drops a unit and converts nothing.
         others = written.index[~written.isin(["", unit])]
         cells.refuse(sheet, name, others, f"numbers in {unit}")
         return values, unit
@@ -249,7 +252,7 @@ def _in_one_unit(sheet: Sheet, name: str, values: Series, written: Series) -> tu
 
 
 def _factor_for_bare(bare: Series, others: Series, unit: str) -> float:
-    """What converts the cells without a unit into the column's; NaN if that cannot be known."""
+    """Returns the factor from cells without a unit to the column's unit, or NaN if unknown."""
     if not bare.any() or _is_money(unit):
         return 1.0
     if unit == "%":
@@ -260,7 +263,7 @@ def _factor_for_bare(bare: Series, others: Series, unit: str) -> float:
 
 
 def _factor_for_model(sheet: Sheet, name: str, values: Series, unit: str, like: Column) -> float:
-    """What converts a new table's column into the unit that the model was trained in."""
+    """Returns the factor that converts a new table's column to the model's training unit."""
     assert like.unit is not None
     given, wanted = unit_named(unit), unit_named(like.unit)
     trained_size = math.hypot(*like.parts.get("value", (0.0, 0.0)))

@@ -37,7 +37,7 @@ class Table:
         tasks: The tasks' names, sorted.
         columns: How each input column was read.
         values: Each input column: floats with NaN for missing cells, or text.
-        target: Numbers, or places in `classes`.
+        target: Numbers, or indices into `classes`.
         order: The order column, which rises within each task; None without one.
         target_column: How the target was read.
         version: The table format that it was read in.
@@ -67,9 +67,10 @@ class Table:
         return np.flatnonzero(np.repeat(np.isin(np.arange(len(self.tasks)), tasks), self.sizes))
 
     def encoding(self, tasks: np.ndarray) -> Encoding:
-        """The encoding that is learned from these tasks alone.
+        """Fits an encoding to the rows of these tasks alone.
 
-        A model stores its encoding, so nothing that belongs to one task of the table goes into it.
+        A model stores its encoding and may be shared, so values that identify one task are left
+        out.
         """
         rows, learned = self.rows_of(tasks), []
         for name, column in self.columns.items():
@@ -109,13 +110,13 @@ class Table:
         return found
 
     def contents(self, inputs: Sequence[str]) -> np.ndarray:
-        """A hash of each task's targets and `inputs`, whatever the order of its rows."""
+        """Hashes each task's targets and `inputs` columns, ignoring the order of its rows."""
         frame = pd.DataFrame(dict(enumerate([self.target, *(self.values[n] for n in inputs)])))
         rows = pd.util.hash_pandas_object(frame, index=False).to_numpy()
         return np.add.reduceat(rows, self.starts[:-1])
 
     def fingerprint(self) -> str:
-        """Changes with the table's contents, and not with the way it was saved."""
+        """Returns a hash of the table's contents that does not depend on its file format."""
         order = [] if self.order is None else [self.order]
         names = np.array(self.tasks + self.classes, object)
         digest = hashlib.sha256()
@@ -136,7 +137,9 @@ def read_table(
     table_format: int = TABLE_FORMAT,
     like: Encoding | None = None,
 ) -> Table:
-    """Reads a path or a data frame, and announces what it leaves out.
+    """Reads a table of tasks from a path or a data frame, and reports rows that it leaves out.
+
+    The column arguments are the flags of the same names, which docs/tables.md describes.
 
     Args:
         like: A trained model's encoding, which then decides the inputs, types and classes.
@@ -212,10 +215,10 @@ def _new_column(sheet: Sheet, name: str, kind: str, tasks: np.ndarray) -> Column
 
 
 def read_inputs(sheet: Sheet, encoding: Encoding, unused: bool = False) -> dict[str, np.ndarray]:
-    """The columns that a trained model uses. Categories that it does not know are announced.
+    """Reads the columns that a trained model uses, and reports categories it does not know.
 
     Args:
-        unused: Also read those that told the model nothing, if they are there.
+        unused: Whether to also read the columns that the encoding gives no inputs, if present.
     """
     values = {}
     for column in (c for c in encoding.columns if c.width or (unused and sheet.find(c.name))):
@@ -232,7 +235,7 @@ def read_inputs(sheet: Sheet, encoding: Encoding, unused: bool = False) -> dict[
 def read_targets(
     sheet: Sheet, target: str, like: Column, classes: Sequence[str]
 ) -> tuple[np.ndarray, Column]:
-    """Numbers, or if there are `classes`, places among them; and how they were written."""
+    """Returns the targets, as numbers or indices into `classes`, and the column's format."""
     if not classes:
         return columns.read_column(sheet, target, like)
     column = sheet.cells[target]
@@ -247,7 +250,7 @@ def read_targets(
 
 
 def rows_with_task(sheet: Sheet, task: str, all_are_names: bool) -> Sheet:
-    """Leaves out, and names, the rows that have no task.
+    """Drops the rows that have no task, and reports them.
 
     Args:
         all_are_names: Whether words such as `NA` name a task too.
@@ -263,10 +266,10 @@ def rows_with_task(sheet: Sheet, task: str, all_are_names: bool) -> Sheet:
 def rows_with_target(
     sheet: Sheet, target: str, classify: bool, classes: Sequence[str], all_are_names: bool
 ) -> Sheet:
-    """Leaves out, and names, the rows that have no target.
+    """Drops the rows that have no target, and reports them.
 
     Args:
-        classes: A trained model's, which are never taken for missing.
+        classes: A trained model's classes. These are never read as missing values.
         all_are_names: Whether words such as `NA` name a class too.
     """
     if classify and columns.column_type(sheet, target) != NUMBER:
@@ -291,7 +294,7 @@ def _rows_with_name(sheet: Sheet, column: str, real_names: Sequence[str]) -> She
 
 
 def keep(sheet: Sheet, chosen: np.ndarray, lack: str) -> Sheet:
-    """Leaves out, and names, the rows that are not `chosen`."""
+    """Keeps the `chosen` rows, and reports the others as "rows with `lack`"."""
     if not chosen.all():
         rows = sheet.cells.index[~chosen]
         notice(f"{sheet.name}: left out the rows with {lack}: {some(rows)}.")
@@ -299,6 +302,7 @@ def keep(sheet: Sheet, chosen: np.ndarray, lack: str) -> Sheet:
 
 
 def _without_lone_rows(sheet: Sheet, task: str) -> Sheet:
+    """Drops the tasks with only one row, which cannot give both a support and a query."""
     names = cells.names(sheet.cells[task])
     shared = names.duplicated(keep=False).to_numpy()
     if shared.any() and not shared.all():
@@ -322,6 +326,7 @@ def read_times(sheet: Sheet, name: str, like: Encoding | None = None) -> np.ndar
 
 
 def _holds_classes(sheet: Sheet, target: str) -> bool:
+    """Guesses whether the target is categorical: text, or a few different whole numbers."""
     if columns.column_type(sheet, target) != NUMBER:
         return True
     values, column = columns.read_column(sheet, target, Column(target, NUMBER))
@@ -351,6 +356,7 @@ def _classes(sheet: Sheet, target: str, how: Column) -> list[str]:
 
 
 def _announce_twins(tasks: list[str]) -> None:
+    """Reports task names that differ only in case or spacing."""
     twins = pd.Series(tasks)[cells.categories(pd.Series(tasks)).duplicated(keep=False)]
     if len(twins):
         notice(f"These tasks differ only in case or spacing, and are kept apart: {some(twins)}.")
@@ -368,7 +374,7 @@ def _announce_columns(table: Table) -> None:
 
 
 def announce_gaps(values: dict[str, np.ndarray], source: str) -> None:
-    """Counts the missing numbers and dates of each column."""
+    """Reports how many numbers or dates are missing from each column."""
     counts = {name: np.isnan(x).sum() for name, x in values.items() if x.dtype != object}
     if gaps := [f"{name} ({count:,})" for name, count in counts.items() if count]:
         notice(f"{source}: missing cells are marked, and given the training mean: {some(gaps)}.")

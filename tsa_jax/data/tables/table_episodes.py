@@ -30,9 +30,10 @@ class Fold(NamedTuple):
 
 
 def split_tasks(table: "Table", folds: int, seed: int) -> list[Fold]:
-    """The split of the model to keep, and then those of cross-validation if `folds > 1`.
+    """Splits the tasks into train, val and test.
 
-    With cross-validation every task is tested in one fold, and the kept model has no test tasks.
+    The first fold is for the model that the run keeps. If `folds > 1`, the cross-validation folds
+    follow it: every task is then tested in one of those, and the first has no test tasks.
     """
     usable = np.flatnonzero(known_rows(table, 1) > 0)
     if len(usable) < max(FEWEST_TASKS, folds):
@@ -57,9 +58,9 @@ def split_tasks(table: "Table", folds: int, seed: int) -> list[Fold]:
 
 
 def known_rows(table: "Table", shots: int) -> np.ndarray:
-    """The most rows that each task can have known, with some left to predict.
+    """Returns each task's support size: up to `shots`, with some rows left as queries.
 
-    Without an order, a task of `shots` rows or fewer has half of them known.
+    Without an order column, a task of `shots` rows or fewer gives half of them to the support.
     """
     if table.order is None:
         return np.where(table.sizes > shots, shots, table.sizes // 2)
@@ -68,13 +69,14 @@ def known_rows(table: "Table", shots: int) -> np.ndarray:
 
 
 class TableTasks:
-    """Numbered episodes, as `Padded` rows.
+    """Few-shot episodes from a table, as `Padded` batches of rows.
 
-    A validation or test episode `i` is of the split's task `i % count`. Training visits tasks in
-    proportion to their rows, so that a small task's few rows are not learned by heart.
+    Validation or test episode `i` is from the split's task `i % count`. Training samples tasks in
+    proportion to their rows, so that the model does not memorize a small task's few rows.
 
-    Without an order the rows are drawn at random. With one, a moment is drawn: the support is the
-    rows just before it, and the queries are those from it on. Tied rows are never on both sides.
+    Without an order column the rows are drawn at random. With one, a cut point is drawn: the
+    support is the rows just before it, and the queries are the rows from it on. Rows with the same
+    order value are never on both sides.
     """
 
     domains = ("all",)
@@ -95,9 +97,9 @@ class TableTasks:
             self._first_cut_point = np.searchsorted(self._cut_points, table.starts)
 
     def for_scoring(self) -> "TableTasks":
-        """The same supports with all other rows as queries, up to a limit.
+        """Returns episodes with the same supports and all other rows as queries, up to a limit.
 
-        With an order the queries stay as they are, since their number is how far ahead one looks.
+        With an order column the queries stay as they are: their number is the forecast horizon.
         """
         scored = copy.copy(self)
         if self.table.order is None:
@@ -106,7 +108,7 @@ class TableTasks:
         return scored
 
     def owners(self, split: str, indices: np.ndarray) -> np.ndarray:
-        """The task of each episode."""
+        """Returns the index of the task that each episode is drawn from."""
         check_split(split)
         tasks = self.fold.tasks[split]
         if not len(tasks):
@@ -117,7 +119,7 @@ class TableTasks:
         ends = np.cumsum(np.minimum(sizes, _LARGEST_SHARE * np.median(sizes)))
         fractions = (
             np.atleast_1d(indices) * _GOLDEN
-        ) % 1  # Spread evenly, in any stretch of episodes.
+        ) % 1  # A low-discrepancy sequence, so that any run of episodes covers the tasks evenly.
         return tasks[np.searchsorted(ends, fractions * ends[-1], side="right")]
 
     def rows(self, split: str, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -149,7 +151,7 @@ class TableTasks:
 
 
 def _shuffled(keys: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:
-    """For each key, `count` places of a shuffled `range(size)`; those past `size` mean nothing."""
+    """Draws `count` entries of a permutation of `range(size)`. Any beyond `size` are padding."""
     places = np.zeros((len(keys), count), np.int64)
     large = sizes > 8 * count
     if large.any():

@@ -42,7 +42,7 @@ _SIZES = {
 
 
 def _key(name: str) -> str:
-    """What the spellings of a unit share. Case counts where m could be milli or mega."""
+    """Normalizes a unit's spelling. Case is kept where m could be milli or mega."""
     name = name.removesuffix(".")
     if len(name) > 3:
         return name.lower().removesuffix("s")
@@ -57,7 +57,7 @@ _KNOWN = {
 
 
 def unit_named(name: str) -> Unit:
-    """A unit that is not in the list is a quantity of its own, and converts into no other."""
+    """Looks up a unit. An unknown one is a quantity of its own, and converts into no other."""
     return _KNOWN.get(_key(name)) or Unit(_key(_SYMBOLS.get(name, name)))
 
 
