@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 import scipy.stats
-from tests.tasks.test_episodes import tagged, tags
 
 import tsa_jax
+from tests.data.test_episodes import tagged, tags
 from tests.toys import assert_trees_equal
 from tsa_jax.core.errors import UserError
 from tsa_jax.data import ImageTasks

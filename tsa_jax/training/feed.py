@@ -1,10 +1,8 @@
 """Getting tasks onto this host's devices. The three modes give identical tasks.
 
 - `resident`: the devices hold the whole split, and the host sends row numbers and augmentation
-codes.
-
+  codes.
 - `streamed`: the host sends the examples' raw bytes and the augmentation codes.
-
 - `host`: the host builds finished tasks with the source's `sample`, and sends those.
 """
 
