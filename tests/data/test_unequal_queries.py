@@ -67,6 +67,6 @@ def test_train_and_evaluate_score_and_record_the_same_unequal_episodes(tmp_path)
 
 
 def test_other_kinds_of_task_are_refused_before_training(tmp_path):
-    with pytest.raises(UserError, match="image dataset"):
+    with pytest.raises(UserError, match=r"--query_dirichlet.* only to tasks of the kind 'images'"):
         tsa_jax.run(tmp_path / "run", query_dirichlet=2)
     assert not (tmp_path / "run").exists()

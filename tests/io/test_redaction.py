@@ -26,13 +26,15 @@ PATHS = {
 )
 def test_an_export_keeps_only_the_last_part_of_each_path(tmp_path, capsys, name):
     model, output = read_model(STORED / name), tmp_path / "shared.safetensors"
-    model.about["config"] |= PATHS | {"task_column": "/day"}
+    # The first format records no kind of task, so a task column would make its model a table's.
+    column = "order_column" if name.startswith("v1/") else "task_column"
+    model.about["config"] |= PATHS | {column: "/day"}
     write_model(tmp_path / "private.safetensors", model)
     assert main(["export", f"--workdir={tmp_path}/private.safetensors", f"--output={output}"]) == 0
     config = read_model(output).about["config"]
     assert "ann" not in json.dumps(list(config.values()))
     assert config["dataset"] == ["photos", "more.zip", "omniglot"]
-    assert (config["network"], config["task_column"]) == ("nets.py:Net", "/day")
+    assert (config["network"], config[column]) == ("nets.py:Net", "/day")
     assert config["network_options"] == {"vectors": "glove.txt", "parts": ["a.npy"], "depth": 2}
     said = capsys.readouterr().out
     assert "the file holds this text" in said and "vectors=glove.txt, without the folder" in said

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 import pytest
 
-from tsa_jax.core import parallel
+from tsa_jax.core import parallel, target
 from tsa_jax.core.errors import UserError
 from tsa_jax.data import ImageTasks
 from tsa_jax.data.images.dataset import StoredClass, assemble
 from tsa_jax.data.images.episode_indices import ImageTransform
 from tsa_jax.data.images.feature_episodes import FeatureTasks
 from tsa_jax.data.images.labelled_batches import LabelledImages, PooledImages
-from tsa_jax.training import batches, feed, memory
+from tsa_jax.training import batches, feed
 
 SHAPE = {"ways": 3, "shots": 2, "queries": 3, "seed": 4}
 INDICES = 2**31 + np.arange(48).reshape(8, 6)
@@ -108,9 +108,9 @@ def test_the_augment_codes_of_large_images_fit_their_type():
 def test_an_accelerator_holds_a_split_that_fits_and_is_streamed_a_larger_one(monkeypatch):
     tasks, size = SOURCES["none"][0], DATASETS[0].size("train") * 16 * 16 * 3
     assert feed.Feed(tasks, "train").mode == "host"
-    monkeypatch.setattr(feed.target, "platform", lambda: "tpu")
+    monkeypatch.setattr(target, "platform", lambda: "tpu")
     for have, mode in ((8 * size, "resident"), (8 * size - 1, "streamed")):
-        monkeypatch.setattr(memory, "on_device", lambda have=have: have)
+        monkeypatch.setattr(target, "device_memory", lambda have=have: have)
         assert feed.Feed(tasks, "train").mode == mode
 
 
@@ -126,19 +126,23 @@ def test_a_source_that_samples_its_own_way_is_asked(monkeypatch):
         assert not np.any(jax.device_get(feed.Feed(tasks, "train")(INDICES).query.inputs))
 
 
+def upload_split(tasks, split):
+    assert feed.Feed(tasks, split).stored is not None
+
+
 def test_a_split_is_uploaded_once_for_all_sources_and_freed_with_its_dataset(monkeypatch):
     monkeypatch.setenv("TSA_JAX_FEED", "resident")
     monkeypatch.setattr(feed, "_held", {})
     uploads, upload = [], parallel.upload
     monkeypatch.setattr(parallel, "upload", lambda x: uploads.append(x.shape) or upload(x))
     dataset = dataclasses.replace(DATASETS[0])
-    feed.Feed(ImageTasks(dataset, **SHAPE), "train")
-    feed.Feed(LabelledImages(dataset, batch=4), "train")
+    upload_split(ImageTasks(dataset, **SHAPE), "train")
+    upload_split(LabelledImages(dataset, batch=4), "train")
     assert uploads == [(8, dataset.size("train"), 768)]
     for split in ("val", "test", "train"):
-        feed.Feed(ImageTasks(dataset, **SHAPE), split)
+        upload_split(ImageTasks(dataset, **SHAPE), split)
     assert len(uploads) == 3
-    feed.Feed(*SOURCES["test"])
+    upload_split(*SOURCES["test"])
     assert [key[1][0] for key in feed._held] == ["test", "train", "test"]
     del dataset
     gc.collect()
