@@ -11,6 +11,7 @@ import pytest
 from tsa_jax.core import parallel, target
 from tsa_jax.core.errors import UserError
 from tsa_jax.data import ImageTasks
+from tsa_jax.data.images.cluster_images import ClusterImages
 from tsa_jax.data.images.dataset import StoredClass, assemble
 from tsa_jax.data.images.episode_indices import ImageTransform
 from tsa_jax.data.images.feature_episodes import FeatureTasks
@@ -59,9 +60,11 @@ def released_sources(datasets):
 
 
 DATASETS = mixture(copies=True)
+CLASSES = np.array([[0, 7, -1], [7, 9, 40], [1, 9, 41]])
 SOURCES = released_sources(DATASETS) | {
     "padded": (ImageTasks(DATASETS, **SHAPE, augment="full", min_ways=2, min_shots=1), "train"),
     "features": (FeatureTasks(DATASETS, embed, **SHAPE, min_shots=1), "val"),
+    "clusters": (ClusterImages(DATASETS, CLASSES, np.array([0, 2, 2]), batch=5), "train"),
 }
 # What release 0.1.0 draws.
 RELEASED = {
