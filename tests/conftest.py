@@ -72,3 +72,11 @@ def pretrained(private_cache):
             return load_pretrained(name)
 
     return load
+
+
+@pytest.fixture(scope="module")
+def small_blocks():
+    """A block of tiny tasks holds up to 1,024, so a short run would score little but padding."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tsa_jax.training.task_mapper._BLOCK_TOTAL", 64)
+        yield

@@ -30,7 +30,7 @@ def test_the_steps_work_on_images_too(tmp_path):
     shutil.copytree(ROOT / "tsa_jax", tmp_path / "tsa_jax")
     files = re.findall(r"`(\S+\.py)`:\n\n```python\n(.*?)```", page, re.DOTALL)
     lines = re.findall(r"In `(\S+)`, after `(.*)`:\n\n```text\n(.*\n)```", page)
-    assert len(files) == len(lines) == 3
+    assert (len(files), len(lines)) == (3, 4)
     for name, code in files:
         (tmp_path / name).write_text(code, encoding="utf-8")
     for name, anchor, line in lines:

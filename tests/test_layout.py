@@ -8,7 +8,7 @@ import re
 ROOT = pathlib.Path(__file__).parents[1]
 FILES = [path.relative_to(ROOT) for path in sorted((ROOT / "tsa_jax").rglob("*.py"))]
 # These gather or re-export the public names.
-FRONTS = {"__init__.py", "__main__.py", "signatures.py"}
+FRONTS = {"__init__.py", "__main__.py"}
 
 
 def imported(node):

@@ -98,9 +98,12 @@ def test_a_half_done_run_resumes_with_its_command_after_the_presets_change(
     monkeypatch.chdir(tmp_path)
     command = (SAMPLES / "half_run_command.txt").read_text().split()
     assert main(["train", f"--workdir={run}", *command]) == 0
-    assert "keeps the settings that it began with: --augment=full" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "keeps the settings that it began with: --augment=full" in said
     assert not list(run.glob("checkpoints/*/*.damaged"))
-    for name in ("model.safetensors", "control.safetensors"):
+    # It began when clusters took turns at their supervised steps. All else is as it was.
+    assert "They will warm together" in said and (run / "model.safetensors").exists()
+    for name in ("first_phase.safetensors", "cluster_starts.safetensors", "control.safetensors"):
         expected = load_file(SAMPLES / "image_run" / name)
         for key, array in load_file(run / name).items():
             np.testing.assert_allclose(array, expected[key], atol=1e-3, rtol=1e-3, err_msg=key)

@@ -15,7 +15,7 @@ import tsa_jax
 from experiments import compile_recipes
 from tests import frozen_toys
 from tsa_jax.cli.main import main
-from tsa_jax.core import parallel, rehearsal, target
+from tsa_jax.core import parallel, target
 from tsa_jax.pipeline import compiling
 from tsa_jax.report.program_table import amount
 from tsa_jax.training import slices
@@ -57,30 +57,29 @@ def slice_of_cpus(monkeypatch):
 def outlines(calls):
     """Each distinct program, as the text of what one device computes."""
     distinct, trace = {}, functools.partial(jax.make_jaxpr, axis_env=[(parallel.AXIS, 8)])
-    for fn, args in calls:
+    for program, args in calls:
         rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), args)
-        distinct[fn, str(rows)] = rows
+        distinct[program.fn, str(rows)] = rows
     return {re.sub(r"0x\w+", "", str(trace(fn)(*rows))) for (fn, _), rows in distinct.items()}
 
 
 def test_the_programs_are_those_that_training_runs(images, tmp_path, monkeypatch):
-    ran, noted, pmap, note = [], [], jax.pmap, rehearsal.note
+    ran, call = [], parallel.Program.__call__
 
-    def spying(fn, **options):
-        run = pmap(fn, **options)
-        return lambda *args: ran.append((fn, jax.eval_shape(lambda: args))) or run(*args)
+    def noting(program, *args):
+        ran.append((program, jax.eval_shape(lambda: args)))
+        return call(program, *args)
 
-    monkeypatch.setattr(jax, "pmap", spying)
-    monkeypatch.setattr(rehearsal, "note", lambda *call: noted.append(call[:2]) or note(*call))
+    monkeypatch.setenv("TSA_JAX_FEED", "resident")
+    monkeypatch.setattr(parallel.Program, "__call__", noting)
     settings = TASKS | {"dataset": images, "network": "mlp", "hidden": "2", "warm_steps": 2}
-    settings |= {"clusters": 2, "head": "linear"}
-    _, programs = compiling.rehearse(slices.open_slice("cpu:8"), settings)
+    settings |= {"clusters": 2, "head": "linear", "cluster_warm_steps": 2, "controls": "single"}
+    _, programs = compiling.trace_run(slices.open_slice("cpu:8"), settings)
     assert ran == []
     tsa_jax.run(tmp_path / "run", **settings)
-    copying = parallel._same  # It only puts the state on the devices.
-    real = outlines(call for call in ran if call[0] is not copying)
-    assert outlines(noted) == real
-    assert len(programs) >= len(real) > 10
+    real = outlines(one for one in ran if one[0].fn is not parallel._same)  # That only copies.
+    listed = [(one.call.program, jax.eval_shape(lambda x: x, one.call.args)) for one in programs]
+    assert outlines(listed) == real and len(real) > 10
 
 
 def test_it_reports_each_program_and_writes_nothing_else(tmp_path, monkeypatch, capsys):
@@ -100,7 +99,6 @@ def test_it_reports_each_program_and_writes_nothing_else(tmp_path, monkeypatch, 
     assert main(["compile", "--topology=cpu:8", "--lower_only", *CURVES, "--output=a.json"]) == 0
     short = json.loads((tmp_path / "a.json").read_text())["programs"]["meta"]
     assert short["argument_bytes"] < meta["argument_bytes"] / 2
-    assert short["product_flops_per_step"] == meta["product_flops_per_step"]
 
 
 def test_every_phase_lowers_for_a_tpu_with_the_most_clusters_that_it_could_have(
@@ -110,18 +108,18 @@ def test_every_phase_lowers_for_a_tpu_with_the_most_clusters_that_it_could_have(
     settings = IMAGES | {"dataset": images, "clusters": "auto", "meta_batch": 3, "control": True}
     with target.targeting("tpu"):
         where = slices.open_slice("v5e:2x4", lower_only=True)
-        _, programs = compiling.rehearse(where, settings)
+        _, programs = compiling.trace_run(where, settings)
         for one in programs:
             text = one.traced.lower(lowering_platforms=("tpu",)).as_text()
             assert not re.search("callback|lapack", text)
             assert "tsa_jax_" not in str(one.traced.jaxpr)  # The CPU's own primitives.
-    steps = [one for one in programs if one.name == "outer_steps"]
-    phases = ["warm_start", "first_phase", "cluster_warm", "model", "control_warm", "control"]
+    steps = [one for one in programs if not one.call.name]
+    phases = ["warm_start", "meta", "tsa_warm", "tsa", "control_warm", "control"]
     phases += ["single_control_warm", "single_control"]
-    assert [one.phase.removesuffix(".safetensors") for one in steps] == phases
+    assert [one.name for one in steps] == phases
     assert steps[3].traced.out_info[0].params.centroids.shape[:2] == (8, 30 // 10)
     # The training images are among a step's arguments, and lie beside those of a score.
-    score = next(one for one in programs if one.name == "score")
+    score = next(one for one in programs if one.name == "meta_score")
     assert (steps[0].resident, score.resident) == (0, (12 + 6) * 5 * 8 * 8 * 3)
 
 
@@ -142,7 +140,7 @@ def test_a_pretrained_run_lowers_and_caches_no_features(images, tmp_path, monkey
 
     page = compile_recipes.PAGE.read_text("utf-8")
     page = compile_recipes.with_table(page, compile_recipes.table({"mine": [found, found]}))
-    figures = amount(tsa["product_flops_per_step"], "FLOP"), "| `tsa` |"
+    figures = amount(tsa["argument_bytes"], "B"), "| `tsa` |"
     assert f"| mine {figures[1]} {figures[0]} |" in page and "| paper |" not in page
     assert "**Lowered, and neither compiled nor run**" in page
 

@@ -6,14 +6,14 @@ from absl import flags
 from tsa_jax import UserError
 from tsa_jax.cli import flags as settings
 from tsa_jax.cli.main import main
-from tsa_jax.core.config import Config, fields, groups
+from tsa_jax.core.config import GROUPS, SETTINGS, Config
 from tsa_jax.io.flag_file import flag_file
 from tsa_jax.pipeline import presets
 
 
 def parse(*arguments):
     values = flags.FlagValues()
-    settings.define_settings(values, fields())
+    settings.define_settings(values, SETTINGS)
     assert settings.parse(values, arguments) == []
     return settings.given_settings(values)
 
@@ -50,7 +50,7 @@ def test_the_command_line_overrides_a_flag_file(tmp_path):
 def test_saved_flags_resolve_to_the_same_settings(tmp_path):
     given = {"inner_steps": 2, "clusters": "auto", "data_dir": "my #2 data", "method": "imaml"}
     config = presets.resolve(given | {"method_options": "strength=2,damping=(0, 1)"})[0].config
-    (tmp_path / "f").write_text(flag_file(config.to_dict()))
+    (tmp_path / "f").write_text(flag_file(config.to_json()))
     given = parse(f"--flagfile={tmp_path / 'f'}")
     assert Config(**given) == presets.resolve(given)[0].config == config
 
@@ -117,8 +117,8 @@ def test_a_mistake_gets_a_short_message_and_leaves_nothing(
 def test_help_lists_every_setting(capsys):
     assert main(["train", "--help"]) == 0
     text = capsys.readouterr().out
-    assert all(f"--{name} " in text for name in fields())
-    assert all(f"\n{heading}:\n" in text for heading in groups())
+    assert all(f"--{name} " in text for name in SETTINGS)
+    assert all(f"\n{heading}:\n" in text for heading in GROUPS)
     flat = " ".join(text.split())
     assert "cifar_fs" in flat and "resnet12" in flat and "tsa-jax train --workdir=runs/" in flat
     assert re.search(r"--ways Classes in a task. \[5\]", flat)

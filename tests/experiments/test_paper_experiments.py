@@ -17,7 +17,7 @@ from experiments import (
 from experiments.study import Setting, Study
 from tests.report.helpers import results, tsa_results
 from tsa_jax.cli import flags as cli_flags
-from tsa_jax.core.config import fields
+from tsa_jax.core.config import SETTINGS
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice
 from tsa_jax.io.results import write_record
@@ -36,13 +36,24 @@ def no_data(monkeypatch):
     )
 
 
+@pytest.fixture
+def no_timing(monkeypatch):
+    """Every run's first phase takes an hour, and TSA's own two."""
+
+    def dry_run(workdir, *, dry_run, method, **given):
+        assert dry_run and "init_from" not in given
+        return {"estimated_seconds": {"meta": 3600} | ({"tsa": 7200} if "tsa" in method else {})}
+
+    monkeypatch.setattr(study, "run_training", dry_run)
+
+
 def make(folder, scale=1.0, dataset="cifar_fs", **overrides):
     return Study(str(folder), scale, {"dataset": (dataset,), **overrides})
 
 
 def parse(arguments):
     values = flags.FlagValues()
-    cli_flags.define_settings(values, fields())
+    cli_flags.define_settings(values, SETTINGS)
     cli_flags.parse(values, arguments)
     return cli_flags.given_settings(values)
 
@@ -89,7 +100,11 @@ def test_maml_l_on_grouped_data_has_about_three_times_the_parameters(tmp_path):
     assert jobs["maml_l"].config.depth == 7 and 2.7 < large / small < 3.3
 
 
-def test_a_dry_run_prints_commands_that_train_the_same_runs(tmp_path, capsys):
+def test_a_dry_run_prints_commands_that_train_the_same_runs(
+    tmp_path, capsys, monkeypatch, no_timing
+):
+    told = []
+    monkeypatch.setattr(study._log, "info", lambda text, *values: told.append(text % values))
     dry = Study(str(tmp_path / "my runs"), 0.5, {"dataset": ("cifar_fs",)}, dry_run=True)
     dry.plan("tsa_maml", Setting(10, 5))
     with pytest.raises(SystemExit, match="0"):
@@ -98,7 +113,7 @@ def test_a_dry_run_prints_commands_that_train_the_same_runs(tmp_path, capsys):
     for words, job in zip(lines, dry.jobs.values(), strict=True):
         assert words[:3] == ["tsa-jax", "train", f"--workdir={job.path}"]
         assert parse(words[3:]) == job.given
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir()) and told[-1] == "In all, about 3.0 h on this machine."
 
 
 def test_a_run_is_scored_again_only_for_a_new_mode_and_only_once(tmp_path, monkeypatch):
@@ -170,7 +185,7 @@ def test_mistakes_are_named_before_any_training(tmp_path):
         make(tmp_path).plan("mamel", ONE_SHOT)
 
 
-def test_a_flag_goes_to_the_methods_that_read_it_and_is_refused_if_none_does(tmp_path):
+def test_a_flag_goes_to_the_methods_that_read_it_and_is_refused_if_none_does(tmp_path, no_timing):
     shared = Study(str(tmp_path), 1, {"dataset": ("cifar_fs",), "inner_batch": 3}, dry_run=True)
     assert "inner_batch" not in shared.plan("maml", ONE_SHOT).given
     with pytest.raises(UserError, match="--inner_batch=3 would have no effect"):

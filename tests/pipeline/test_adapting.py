@@ -13,8 +13,8 @@ from tests.frozen_toys import CHECKPOINT, STORED, image, labelling, write_checkp
 from tsa_jax import UserError
 from tsa_jax.io.model_file import read_model
 from tsa_jax.learners.frozen_head import frozen_head
-from tsa_jax.pipeline import presets, scoring, trained
-from tsa_jax.pipeline.pretrained import adapter_usage
+from tsa_jax.pipeline import exporting, presets, scoring, trained
+from tsa_jax.pipeline.pretrained import adapter_recipe
 from tsa_jax.report import write_report
 from tsa_jax.report.summary import summarize
 
@@ -34,7 +34,7 @@ def domains(tmp_path_factory):
 def run(domains, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("adapted")
     with pytest.MonkeyPatch.context() as patch:  # The curves are two more programs to compile.
-        patch.setattr("tsa_jax.pipeline.diagnostics.inner_curves", lambda *_: None)
+        patch.setattr("tsa_jax.pipeline.diagnostics.inner_curves", lambda *_, **__: None)
         return workdir, tsa_jax.run(workdir, dataset=domains[:2], control=True, **SMALL)
 
 
@@ -61,10 +61,13 @@ def test_the_frozen_baseline_is_the_head_on_the_same_episodes(run, domains):
 
 def test_the_control_has_the_steps_and_the_parameters_of_all_clusters(run):
     model = trained.open_trained(run[0], {})
-    control = model.beside("control.safetensors")
+    control = model.beside("control.safetensors").params
     # Five views of width 16, of which the map has four cells; their gates, and the sharpness.
     each_rank, rest = 5 * 16, 8 * 16 + 5 + 1
-    ours, theirs = adapter_usage.size(model.params.initializations), adapter_usage.size(control)
+    ours, theirs = (
+        adapter_recipe.trained_size(model.params.initializations),
+        adapter_recipe.trained_size(control),
+    )
     assert ours == 2 * (2 * each_rank + rest) <= theirs < ours + each_rank
     sizes = run[1]["adapters"]
     assert (sizes["parameters"], sizes["control_parameters"]) == (ours, theirs)
@@ -74,7 +77,7 @@ def test_the_control_has_the_steps_and_the_parameters_of_all_clusters(run):
 
 
 def test_a_domain_left_out_is_far_and_scores_as_the_frozen_network(run, domains, tmp_path):
-    trained.export(run[0], tmp_path / "model")
+    exporting.export(run[0], tmp_path / "model")
     changes = {"dataset": domains[2], "network": CHECKPOINT}
     results = scoring.run_evaluation(tmp_path / "model", changes)
     assert results["adapters"]["answered"] == {"blue": {"adapted": 0, "unchanged": 0, "far": 1}}
@@ -82,7 +85,7 @@ def test_a_domain_left_out_is_far_and_scores_as_the_frozen_network(run, domains,
 
 
 def test_an_export_names_the_weights_and_holds_none(run, tmp_path):
-    trained.export(run[0], tmp_path / "model")
+    exporting.export(run[0], tmp_path / "model")
     stored, content = read_model(tmp_path / "model"), (tmp_path / "model").read_bytes()
     assert stored.about["task"]["notes"]["weights"]["sha256"] == run[1]["config"]["weights_sha256"]
     names = {name.rpartition(".")[2] for name in stored.arrays} - {"centroids", "log_sharpness"}

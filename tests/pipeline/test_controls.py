@@ -15,11 +15,12 @@ from tsa_jax.pipeline.trained import open_trained
 from tsa_jax.report import write_report
 from tsa_jax.report.summary import summarize
 from tsa_jax.training import loop, optimizers
+from tsa_jax.training.feed import Feed
 
 SETTINGS = {"image_size": 8, "filters": 4, "depth": 2, "ways": 3, "shots": 2, "queries": 2}
 SETTINGS |= {"warm_steps": 2, "steps": 0, "cluster_warm_steps": 6, "cluster_steps": 2}
 SETTINGS |= {"clusters": 2, "cluster_tasks": 20, "signature": "moments", "inner_steps": 0}
-SETTINGS |= {"episodes": 8, "task_chunk": 1, "shared_blocks": 1, "validations": 1, "warm_muon": 0}
+SETTINGS |= {"episodes": 8, "task_chunk": 1, "validations": 1, "warm_muon": 0}
 CURVES = {"hidden": (6, 6), "steps": 2, "cluster_steps": 3, "clusters": 3, "cluster_tasks": 20}
 CURVES |= {"episodes": 30, "val_episodes": 2, "validations": 1, "inner_steps": 1, "meta_batch": 4}
 CURVES |= {"routing": "centroids", "signature_steps": 1}
@@ -48,8 +49,8 @@ def steps_of(folder, phase):
 def no_curves():
     """They are most of what these runs would compile, and other tests have them."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("inner_curves", "fits"):
-            patch.setattr(diagnostics, name, lambda *_: None)
+        patch.setattr(diagnostics, "inner_curves", lambda *_, **__: None)
+        patch.setattr("tsa_jax.kinds.curve_kind.Curves.examples", lambda *_: {})
         yield
 
 
@@ -73,7 +74,7 @@ def mixture(tmp_path_factory):
 
 
 def test_the_default_control_meets_tsas_own_batches_each_of_one_cluster(mixture):
-    folder, results, (ours, theirs) = mixture
+    folder, results, (ours, theirs, _) = mixture
     assert results["control"]["kind"] == "shared" and "`shared`" in summarize(results)
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
     assert len(ours) == 24 and sum(group.cluster for group in ours.values()) == 12
@@ -91,18 +92,43 @@ def test_a_warm_start_is_compared_with_the_single_control_too(mixture):
     assert steps_of(folder, "single_control_warm") == steps_of(folder, "tsa_warm")
 
 
-def test_the_control_shares_every_weight_and_tsa_only_its_first_block(mixture):
+def test_the_single_control_draws_from_all_images_and_has_the_statistics_of_all(mixture):
+    folder, results, (*_, single) = mixture
+    bright = [group.batch.inputs.max((1, 2, 3)) > 1 / 8 for group in single.values()]
+    assert np.mean(bright) == pytest.approx(0.5, abs=0.05)
+    model = open_trained(folder, {})
+    variances = model.params.initializations["stats"]["body"]["block0"]["var"].sum(1)
+    control = controls.stored(model)["single_control"].params
+    dark = variances[np.argmax(results["usage"]["dark"])]
+    assert 10 * dark < control["stats"]["body"]["block0"]["var"].sum()
+    assert "6 cluster supervised" in summarize(results)
+
+
+def test_devices_gather_the_cluster_batches_that_the_host_samples(tmp_path, monkeypatch):
+    monkeypatch.setenv("TSA_JAX_FEED", "resident")
+    folder = write_classes(tmp_path, {f"c{i}": i for i in range(16)}, range(4))
+    tasks = tsa_jax.data.ImageTasks(
+        tsa_jax.data.load_dataset(folder, image_size=4), ways=2, queries=1
+    )
+    classes, indices = tasks.classes("train", np.arange(8)), np.arange(jax.local_device_count())
+    images = ClusterImages(tasks.datasets, classes, np.arange(8) % 2, np.ones(3), batch=4)
+    feed, expected = Feed(images, "train"), images.sample("train", indices)
+    assert feed.way == "resident" and set(expected.cluster) == {0, 1}
+    found = jax.tree.map(lambda x: np.asarray(x)[:, 0], feed(indices[:, None]))
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_the_control_shares_every_weight_and_tsa_none(mixture):
     model = open_trained(mixture[0], {})
     control = controls.stored(model)["control"].params
     np.testing.assert_array_equal(control.centroids, model.params.centroids)
-    for params, late_is_shared in ((control, True), (model.params, False)):
+    for params, is_shared in ((control, True), (model.params, False)):
         stack = params.initializations
         early, late = stack["weights"]["body"]["block0"], stack["weights"]["head"]["block1"]
-        assert all(np.array_equal(*x) for x in early.values())
         assert not np.array_equal(
             early["kernel"][0], params.reference["weights"]["body"]["block0"]["kernel"]
         )
-        assert {np.array_equal(*x) for x in late.values()} == {late_is_shared}
+        assert {np.array_equal(*x) for x in (*early.values(), *late.values())} == {is_shared}
         dark, bright = np.sort(stack["stats"]["body"]["block0"]["var"].sum(1))
         assert 20 * dark < bright
 
@@ -159,7 +185,7 @@ def test_a_wide_control_does_not_go_on_from_work_that_had_another_start(curves, 
 
 def test_the_random_control_sends_every_family_to_every_cluster(curves):
     model = open_trained(curves[0], {})
-    _, plan, params = controls.stored(model)["random_control"]
+    plan, params, _ = controls.stored(model)["random_control"]
     tasks = RegressionTasks()
     found = tsa_jax.evaluate(plan.learner_for(params), params, tasks, plan.problem.metric_fn)
     for family in range(3):
@@ -192,9 +218,8 @@ def test_the_verdict_is_against_the_best_control(curves):
             {"controls": "wide", "network": lambda outputs: tsa_jax.models.MLP((3,), outputs)},
             "neither",
         ),
-        ({"shared_blocks": 1}, "the 0 blocks"),
-        ({"recluster": True}, "--cluster_warm_steps"),
-        ({"stop_each": True, "routing": "soft"}, "--routing=centroids"),
+        ({"shared_blocks": 1}, "--shared_blocks=1 has been removed"),
+        ({"recluster": True}, "--recluster=true has been removed"),
         ({"inner_loss": "held_out"}, "--head=prototype"),
     ],
 )

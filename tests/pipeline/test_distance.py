@@ -4,7 +4,7 @@ import pytest
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Clustered
-from tsa_jax.io import workdir
+from tsa_jax.io import model_file, workdir
 from tsa_jax.io.model_file import write_model
 from tsa_jax.io.results import write_record
 from tsa_jax.pipeline import distance, presets, trained
@@ -23,10 +23,10 @@ def store(folder, **settings):
 
     last = Clustered(filled(2, 1), filled(0), np.zeros((1, 2), np.float32))
     write_record(folder / workdir.SETTINGS, about)
-    write_model(folder / workdir.FIRST_PHASE, trained.as_stored(filled(0), about))
-    write_model(folder / workdir.CONTROL, trained.as_stored(filled(1), about))
+    write_model(folder / workdir.FIRST_PHASE, model_file.as_stored(filled(0), about))
+    write_model(folder / workdir.CONTROL, model_file.as_stored(filled(1), about))
     model = last if plan.config.clustered else filled(0)
-    write_model(folder / workdir.MODEL, trained.as_stored(model, about))
+    write_model(folder / workdir.MODEL, model_file.as_stored(model, about))
     return data.tasks(plan.config)
 
 

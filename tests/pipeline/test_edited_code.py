@@ -46,8 +46,8 @@ class Net(nn.Module):
 def no_pictures():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(curve_plots, "overview", lambda _: b"")
-        for name in ("inner_curves", "fits"):
-            patch.setattr(diagnostics, name, lambda *_: None)
+        patch.setattr(diagnostics, "inner_curves", lambda *_, **__: None)
+        patch.setattr("tsa_jax.kinds.curve_kind.Curves.examples", lambda *_: {})
         yield
 
 
@@ -118,7 +118,7 @@ def test_a_number_from_a_neighbouring_file_is_noticed(tmp_path, monkeypatch, cap
     set_gain(1.0)
     plan, data = presets.resolve(SMALL | {"network": "net.py:Net"})
     params = tsa_jax.initialize(plan.base, data.tasks(plan.config))
-    model_file.write_model("model", trained.as_stored(params, trained.describe(plan, data)))
+    model_file.write_model("model", model_file.as_stored(params, trained.describe(plan, data)))
     evaluate = ["evaluate", "--model=model", "--network=net.py:Net"]
     set_gain(100.0)
     assert main(evaluate) == 1 and "gives other outputs" in capsys.readouterr().err

@@ -10,7 +10,7 @@ import tsa_jax
 from tests.toys import Planes, assert_trees_close, linear_maml
 from tsa_jax import UserError
 from tsa_jax.io import metrics_log
-from tsa_jax.pipeline import reuse, trained
+from tsa_jax.pipeline import exporting, reuse
 from tsa_jax.pipeline.request import read_request
 from tsa_jax.report import plots
 
@@ -51,7 +51,7 @@ def test_more_steps_are_the_steps_of_one_longer_run(finished, tmp_path):
     update = tsa_jax.meta_update(LEARNER, optax.sgd(0.01))
     batch = results["config"]["meta_batch"]
     expected = tsa_jax.train(update, params, Planes(), steps=5, meta_batch=batch)
-    trained.export(tmp_path / "more", tmp_path / "model")
+    exporting.export(tmp_path / "more", tmp_path / "model")
     assert_trees_close(tsa_jax.load(tmp_path / "model", **CODE).params, expected)
     shutil.rmtree(source)
     assert tsa_jax.run(tmp_path / "more", **given)["config"]["steps"] == 5

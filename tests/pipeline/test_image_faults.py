@@ -12,7 +12,7 @@ from tsa_jax.cli.main import main
 from tsa_jax.data import dataset_from_arrays
 from tsa_jax.data.images import leakage
 from tsa_jax.data.images.queries import decode_queries
-from tsa_jax.kinds.images import blocks
+from tsa_jax.kinds.images import blocks, labelling
 from tsa_jax.pipeline import presets, reuse
 from tsa_jax.pipeline.trained import open_for_scoring
 
@@ -132,7 +132,7 @@ def test_every_bad_image_is_named_and_a_flag_labels_the_rest(model, tmp_path, ca
 
 
 def test_a_support_too_large_to_hold_is_averaged_in_parts(model, monkeypatch, caplog):
-    monkeypatch.setattr(blocks, "_INPUT_NUMBERS", 0)
+    monkeypatch.setattr(labelling, "_INPUT_VALUES", 0)
     predictor, support = tsa_jax.load(model), {"a": [scan(70, 0), scan(70, 1)], "b": [scan(71, 0)]}
     images = [scan(70, 9, a) + scan(71, 9, 16 - a) for a in (10, 6)]
     parts = [{"a": [a], "b": support["b"]} for a in support["a"]]

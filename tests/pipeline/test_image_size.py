@@ -57,7 +57,7 @@ def test_the_fast_preset_gives_many_images_fewer_pixels():
 
 
 def test_a_run_that_began_at_32_pixels_keeps_them(photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_finish", lambda run: run.plan.config.image_size)
+    monkeypatch.setattr(run, "_train_and_test", lambda run: run.plan.config.image_size)
     settings = {"dataset": photos, "shots": 1, "method": "protonet"}
     with monkeypatch.context() as earlier:
         earlier.setattr(sizing, "suitable_size", lambda *_, **__: 32)

@@ -12,7 +12,7 @@ import pytest
 
 import tsa_jax
 from tsa_jax.cli.main import main
-from tsa_jax.core.config import fields
+from tsa_jax.core.config import SETTINGS
 from tsa_jax.training import memory, startup
 
 MODEL = pathlib.Path(__file__).parents[1] / "stored" / "v1" / "export.safetensors"
@@ -34,7 +34,7 @@ def test_a_count_past_its_limit_is_refused(tmp_path, capsys, flag):
 
 
 def test_no_count_is_unlimited():
-    for setting in fields().values():
+    for setting in SETTINGS.values():
         if type(setting.default) is int:
             with pytest.raises(tsa_jax.UserError, match="at most"):
                 setting.check(2**31)
@@ -90,5 +90,5 @@ def test_the_page_of_limits_is_true():
     page = (pathlib.Path(__file__).parents[2] / "docs" / "limits.md").read_text("utf-8")
     rows = re.findall(r"^\| (`--.*) \| ([\d,]+) \|$", page.replace("layers of `--", ""), re.M)
     stated = {name: most for names, most in rows for name in re.findall(r"`--(\w+)`", names)}
-    known = fields() | {setting.name: setting for setting in startup.SETTINGS}
+    known = SETTINGS | {setting.name: setting for setting in startup.SETTINGS}
     assert len(stated) > 25 and stated == {name: f"{known[name].most:,}" for name in stated}

@@ -7,7 +7,8 @@ import pytest
 import tsa_jax
 from tsa_jax import UserError
 from tsa_jax.data import RegressionTasks
-from tsa_jax.pipeline import diagnostics, presets, trained
+from tsa_jax.pipeline import diagnostics, exporting, presets
+from tsa_jax.pipeline.plan import Fitted
 from tsa_jax.report.summary import summarize
 
 SETTINGS = {"method": "tsa_alpaca", "dataset": "regression2", "hidden": (16,), "clusters": 6}
@@ -19,7 +20,7 @@ SETTINGS |= {"cluster_tasks": 100, "episodes": 40, "val_episodes": 100, "validat
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
     results = tsa_jax.run(folder, **SETTINGS, method_options={"rank": 3})
-    trained.export(folder, folder.parent / "mixed.safetensors")
+    exporting.export(folder, folder.parent / "mixed.safetensors")
     return folder, results, tsa_jax.load(folder.parent / "mixed.safetensors")
 
 
@@ -98,7 +99,7 @@ def test_the_inner_curve_of_a_soft_run_is_the_mixtures():
     tasks, rng = data.tasks(plan.config), np.random.default_rng(0)
     stack = jax.tree.map(lambda x: np.float32(rng.normal(size=(3, *x.shape))), plan.shapes())
     params = tsa_jax.Clustered(stack, None, np.zeros((3, 1), np.float32))
-    curve = diagnostics.inner_curves(plan, tasks, {"a": params}, steps=[1], episodes=6)
+    curve = diagnostics.inner_curves({"a": Fitted(plan, params)}, tasks, steps=[1], episodes=6)
     learner, metric = plan.learner_for(params), plan.problem.metric_fn
     found = tsa_jax.evaluate(learner, params, tasks, metric, split="val", episodes=2)
     assert curve["curves"]["a"]["query_metric"] == pytest.approx([found.mean], rel=1e-4)

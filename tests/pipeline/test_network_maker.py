@@ -6,8 +6,7 @@ from flax import nnx
 
 from tests.learners.helpers import flat
 from tsa_jax.models import as_model, from_nnx
-from tsa_jax.pipeline.request import read_request
-from tsa_jax.pipeline.run import _resolve
+from tsa_jax.pipeline import presets
 
 
 def seeded(outputs, rngs):
@@ -19,10 +18,10 @@ def unseeded(outputs):
 
 
 @pytest.mark.parametrize("network", [seeded, unseeded])
-def test_two_seeds_differ_or_the_run_says_why_not(network, tmp_path, caplog):
+def test_two_seeds_differ_or_the_run_says_why_not(network, caplog):
     def weights(seed):
         settings = {"dataset": "regression", "method": "maml", "network": network, "seed": seed}
-        plan, _ = _resolve(read_request(settings), tmp_path, {})
+        plan, _ = presets.resolve(settings)
         return flat(as_model(plan.network(1)).init(jax.random.key(seed), None))
 
     from_nnx._say_once.cache_clear()

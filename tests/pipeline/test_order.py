@@ -24,7 +24,7 @@ def untrained(folder, **settings):
     settings |= {"method": "maml", "preset": "paper", "inner_steps": 1, "test_steps": 2}
     plan, kind = presets.resolve(settings | {"network": Dropping(), "inner_lr": 0.05})
     params = jax.jit(plan.base.init)(jax.random.key(0), plan.problem.blank_support())
-    stored = trained.as_stored(params, trained.describe(plan, kind))
+    stored = model_file.as_stored(params, trained.describe(plan, kind))
     model_file.write_model(folder / "model", stored)
     return tsa_jax.load(folder / "model", network=Dropping())
 

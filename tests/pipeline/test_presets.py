@@ -39,7 +39,12 @@ def test_the_paper_preset_is_the_papers(data, tmp_path):
     classes = {f"c{i}": i for i in range(15)}
     tiered = write_classes(tmp_path / "tiered_imagenet", classes, range(2))
     c = complete([tiered], preset="paper", image_size=84)
-    assert (c.steps, c.cluster_steps, c.features, c.outer_clip) == (100_000, 80_000, "flatten", 10)
+    assert (c.steps, c.cluster_steps, c.features) == (100_000, 80_000, "flatten")
+    # The authors clip at 10 the gradient of a sum over 75 queries, divided by the shots.
+    assert c.outer_clip == pytest.approx(10 / 75)
+    assert complete([tiered], preset="paper", image_size=84, shots=5).outer_clip == pytest.approx(
+        50 / 75
+    )
     assert complete([data] * 3, preset="paper").clusters == 3
 
 

@@ -20,7 +20,7 @@ from tsa_jax.cli.main import main
 from tsa_jax.io.model_file import read_model
 from tsa_jax.io.results import read_results
 from tsa_jax.io.workdir import Workdir, read_settings
-from tsa_jax.kinds.tables.table_kind import exported_notes
+from tsa_jax.kinds.tables.table_kind import Tables
 from tsa_jax.pipeline import phases, presets
 from tsa_jax.pipeline.scoring import run_evaluation
 from tsa_jax.pipeline.trained import open_for_scoring
@@ -95,8 +95,8 @@ def test_a_fold_learns_nothing_from_its_test_tasks(finished):
     frame.loc[frame.shop.isin(tested), ["price", "sales"]] *= 100
     _, data = presets.resolve({"dataset": frame, **SETTINGS})
     stored = read_settings(finished[0] / "folds" / "1")["task"]["notes"]["encoding"]
-    assert json.loads(json.dumps(data.folds[0].encoding.to_json())) == stored
-    assert data.folds[1].encoding.center > 10 * stored["center"]
+    assert json.loads(json.dumps(data.all_folds[0].encoding.to_json())) == stored
+    assert data.all_folds[1].encoding.center > 10 * stored["center"]
 
 
 def test_the_report_counts_the_two_kinds_of_shop_and_names_no_shop_or_folder(finished, tmp_path):
@@ -141,7 +141,7 @@ def test_an_export_keeps_no_hash_of_rows_that_could_be_guessed():
     frame = shops()
     frame = frame[(frame.shop == "shop 5") | (frame.groupby("shop").cumcount() < 4)]
     notes = presets.resolve({"dataset": frame, **SETTINGS})[1].notes()
-    assert len(notes["seen"]) == 2 * len(NAMES) and len(exported_notes(notes)["seen"]) == 1
+    assert len(notes["seen"]) == 2 * len(NAMES) and len(Tables.exported_notes(notes)["seen"]) == 1
 
 
 def test_a_model_is_scored_only_on_tasks_that_it_never_met(finished, tmp_path, caplog, monkeypatch):
@@ -216,7 +216,7 @@ def test_clusters_that_validate_worse_give_way_to_one_initialization(finished, t
     run = shutil.copytree(finished[0] / "folds" / "1", tmp_path / "run")
     (run / "model.safetensors").unlink()
     plan, data = presets.resolve({"dataset": shops(), **SETTINGS, "cluster_steps": 0})
-    fold = data.within(data.folds[0])
+    fold = data.folds()[0]
     work = phases.Run(plan, fold, fold.tasks(plan.config), Workdir(run, 100), {})
     starts = phases.through(work, phases.later_phases(plan.config, control=False)[:1])
     stack = starts.initializations
@@ -282,4 +282,4 @@ def test_the_real_tables_get_their_metrics(real_data):
     ):
         given = {"dataset": real_data / name, "task_column": task, "target_column": target}
         _, data = presets.resolve(given)
-        assert (len(data.table.tasks), data.metric, len(data.folds)) == (tasks, metric, 5)
+        assert (len(data.table.tasks), data.metric, len(data.folds())) == (tasks, metric, 5)

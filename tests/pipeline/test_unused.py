@@ -15,7 +15,7 @@ from tests.cli.test_flags import parse
 from tests.toys import write_classes
 from tsa_jax import UserError
 from tsa_jax.cli.main import main
-from tsa_jax.core.config import fields, groups
+from tsa_jax.core.config import GROUPS, SETTINGS
 from tsa_jax.io.flag_file import flag_file
 from tsa_jax.learners.registry import METHODS
 from tsa_jax.pipeline import presets, run
@@ -36,7 +36,7 @@ def no_training(monkeypatch):
     def stop(_):
         raise Accepted
 
-    monkeypatch.setattr(run, "_finish", stop)
+    monkeypatch.setattr(run, "_train_and_test", stop)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,7 @@ def _maml(network, loss_fn=tsa_jax.mean_squared_error):
 def test_flags_txt_holds_what_applies_and_repeats_the_run(tmp_path, images, arguments):
     first = accept(tmp_path / "first", *arguments.format(images=images).split())
     listed = parse(f"--flagfile={tmp_path / 'first/flags.txt'}")
-    assert set(listed) == set(fields()) - set(first["unused"])
+    assert set(listed) == set(SETTINGS) - set(first["unused"])
     assert not {"filters", "hidden"} <= set(listed) and "inner_batch" not in listed
     again = accept(tmp_path / "again", f"--flagfile={tmp_path / 'first/flags.txt'}")
     scored = {"method": "", "metric": "", "split": ""}
@@ -115,7 +115,7 @@ def test_flags_txt_holds_what_applies_and_repeats_the_run(tmp_path, images, argu
 
 
 def test_a_flag_file_that_lists_every_setting_repeats_its_run(tmp_path):
-    config = presets.resolve({"method": "maml", "clusters": 10, "filters": 8})[0].config.to_dict()
+    config = presets.resolve({"method": "maml", "clusters": 10, "filters": 8})[0].config.to_json()
     (tmp_path / "flags.txt").write_text(flag_file(config))
     assert accept(tmp_path / "run", f"--flagfile={tmp_path / 'flags.txt'}")["config"] == config
 
@@ -166,8 +166,8 @@ def test_no_setting_that_is_called_unused_changes_the_learner(method):
 
     plan, data, before = program()
     unused, changes = unused_settings(plan, type(data)), {}
-    for setting in (*groups()["Network"], *groups()["Adaptation"]):
-        value = plan.config[setting.name]
+    for setting in (*GROUPS["Network"].values(), *GROUPS["Adaptation"].values()):
+        value = getattr(plan.config, setting.name)
         if setting.name in unused and isinstance(value, int | float):
             changes[setting.name] = not value if isinstance(value, bool) else value + 1
     changes.pop("mirror_average", None)  # It is refused without a prototype head.

@@ -109,6 +109,9 @@ def test_half_an_entry_in_the_compilation_cache_is_dropped(tmp_path):
 def test_vectors_are_wide_unless_the_user_has_said(events, monkeypatch, given, width):
     monkeypatch.setenv("XLA_FLAGS", given)
     monkeypatch.setattr(startup.xla_bridge, "backends_are_initialized", lambda: False)
+    seen = []
+    monkeypatch.setattr(jax, "devices", lambda: seen.append(os.environ["XLA_FLAGS"]))
     startup.prepare()
-    widths = [flag for flag in os.environ["XLA_FLAGS"].split() if "vector_width" in flag]
+    assert os.environ["XLA_FLAGS"] == given
+    widths = [flag for flag in seen[0].split() if "vector_width" in flag]
     assert widths == [f"--xla_cpu_prefer_vector_width={width}"]

@@ -15,7 +15,7 @@ found = runpy.run_path(sys.argv[1])
 limits = dict.fromkeys(["GRACE", "GRACE_IF_IDLE", "GRACE_IF_REPEATED"], 1e9) | {sys.argv[2]: 0.25}
 found["requested"].__globals__.update(limits)
 lock, mutex = ctypes.CDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(256)
-with found["deferred"]():
+with found["enforced"](), found["deferred"]():
     lock(mutex), print(flush=True), lock(mutex)
 """
 
