@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CORE_TESTS := tests/test_adaptation.py tests/clustering/test_k_means.py tests/models \
 	tests/learners/test_tsa.py tests/training/test_updates.py tests/test_stored_formats.py
 
-.PHONY: accelerator-check compile-tpu lower-tpu demo test test-core lint
+.PHONY: accelerator-check compile-tpu lower-tpu demo test test-quick test-core lint
 
 demo: $(VENV)/.installed
 	$(BIN)/tsa-jax train --workdir=runs/demo
@@ -16,6 +16,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev lint
 	$(BIN)/pytest -n 2 --dist=worksteal
+
+test-quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist=worksteal -m 'not slow'
 
 test-core: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist=worksteal $(CORE_TESTS)

@@ -1,4 +1,4 @@
-"""Runs train and score as they did in commit fe28fd3, and what it stored still opens and resumes."""
+"""Runs train and score as in commit fe28fd3, and what it stored still opens and resumes."""
 
 import dataclasses
 import json

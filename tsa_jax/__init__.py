@@ -16,7 +16,7 @@ from tsa_jax.core.types import Adapted, Batch, Clustered, Learner, Padded, Task,
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.models.grafting import graft
 from tsa_jax.pipeline.exporting import save
-from tsa_jax.pipeline.predictor import load
+from tsa_jax.pipeline.predictor import Predictor, load
 from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.pipeline.run import run
 from tsa_jax.pipeline.scoring import score
@@ -35,6 +35,7 @@ __all__ = [
     "Clustered",
     "Learner",
     "Padded",
+    "Predictor",
     "Task",
     "TaskSource",
     "UserError",
