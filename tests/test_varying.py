@@ -157,7 +157,7 @@ def test_intervals_of_a_mixture_whose_weights_alone_differ_between_devices():
     np.testing.assert_allclose(found.ravel(), CENTRES + 1.96, atol=1e-3)
 
 
-@pytest.mark.parametrize("formulation", ["cpu", "channels"])
+@pytest.mark.parametrize("formulation", ["cpu", "pooled"])
 def test_a_convolutional_networks_meta_update(formulation):
     # The images are large enough for the CPU's own first block, which has further primitives.
     side = 32 if formulation == "cpu" else 4

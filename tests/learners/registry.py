@@ -107,7 +107,7 @@ def _two_bases(networks, **options):
 
     def init(key, support):
         params = learner.init(key, support)
-        return learner.loss.advance(params, params, {"drift": 0.0})
+        return learner.loss.post_update(params, params, {"drift": 0.0})
 
     return learner._replace(init=init)
 

@@ -29,7 +29,7 @@ from tests.learners.registry import (
 from tests.toys import two_devices
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import MASKED_LOGIT, accuracy, outputs_on
-from tsa_jax.core.post_update import advance
+from tsa_jax.core.post_update import apply_post_update
 from tsa_jax.core.types import Batch, Task
 from tsa_jax.training.updates import meta_update
 
@@ -108,7 +108,7 @@ def test_shard_map_equals_one_task_at_a_time(name, check_vma):
 
     loss, means, grads, expected = mean_over_tasks(name, tasks)
     means = {"loss": loss, **means}
-    stepped = advance(learner, params, jax.tree.map(np.subtract, params, grads), means)
+    stepped = apply_post_update(learner, params, jax.tree.map(np.subtract, params, grads), means)
     assert_close((moved, metrics, outputs), (stepped, means, expected), 1e-3)
 
 

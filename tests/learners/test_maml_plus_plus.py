@@ -56,7 +56,7 @@ def test_further_test_steps_repeat_the_last():
 
 
 def test_outer_steps_are_counted():
-    assert build().loss.advance({"step": 7.0}, {"step": 6.5}, {}) == {"step": 8.0}
+    assert build().loss.post_update({"step": 7.0}, {"step": 6.5}, {}) == {"step": 8.0}
 
 
 @jax.enable_x64(True)

@@ -59,7 +59,7 @@ def test_a_basis_is_added_only_while_the_drift_rises_and_there_is_room():
     @jax.jit
     def counts(drifts):
         def step(params, drift):
-            params = learner.loss.advance(params, params, {"drift": drift})
+            params = learner.loss.post_update(params, params, {"drift": drift})
             return params, params["growth"]["count"]
 
         return jax.lax.scan(step, holding(learner, BASES, 1), drifts)[1]

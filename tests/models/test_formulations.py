@@ -83,7 +83,7 @@ def expected():
     return jax.tree.map(lambda *parts: np.stack(parts), *each)
 
 
-@pytest.mark.parametrize("name", ["pooled", "products", "channels"])
+@pytest.mark.parametrize("name", ["pooled", "products"])
 def test_second_derivatives_with_ties_and_padding_match_lax(name):
     def task(pair):
         x, real = pair
@@ -105,14 +105,14 @@ def test_the_first_of_equals_wins_and_nan_is_kept():
     np.testing.assert_array_equal(found.reshape(3, 4), odd.max(2))
 
 
-def test_resnet12_is_the_same_in_channels():
+def test_resnet12_is_the_same_when_pooled():
     net, x = as_model(ResNet12(None, 2, "map", blocks=(0, 1))), normal(0, 2, 2, 4, 4, 3)
     shapes = jax.eval_shape(net.init, jax.random.key(0), x[0])
     params = jax.tree.map(lambda leaf: normal(leaf.size, *leaf.shape), shapes)
     gradient = jax.value_and_grad(lambda p, x: jnp.sin(net.apply(p, x)[0]).sum())
     mapped = jax.jit(lambda x: map_tasks(lambda x: gradient(params, x), x))
     found = []
-    for name in ("plain", "channels"):
+    for name in ("plain", "pooled"):
         with tsa_jax.formulation(name):
             found.append(mapped(x))
     assert_close(*found)
@@ -153,14 +153,10 @@ def test_the_default_on_a_tpu_keeps_no_float32_map_and_has_no_select_and_scatter
     assert set(re.findall(each_step, default)) == {"bf16"}
 
 
-def test_channels_fills_128_lanes_with_no_grouped_convolution():
-    text = for_a_tpu("channels", tasks=7)
-    assert grouped(for_a_tpu("plain", jnp.bfloat16)) == {"4"} and not grouped(text)
-    assert "select_and_scatter" not in text
-    # Of all the maps down to 8 x 8 that are computed with, only the images are narrower.
-    work = r"stablehlo\.(?:convolution|multiply|subtract|add|maximum|reduce|select|compare)\b.*"
-    maps = r"tensor<(?:\d+x)*5x(?:32x32|16x16|8x8|16x2x16x2)x((?:\dx)?\d+)xf32>"
-    assert set(re.findall(maps, "\n".join(re.findall(work, text)))) == {"12", "128"}
+def test_only_products_has_no_grouped_convolution():
+    assert grouped(for_a_tpu("plain", jnp.bfloat16)) == {"4"}
+    text = for_a_tpu("products")
+    assert not grouped(text) and "select_and_scatter" not in text
 
 
 def test_the_choice_reaches_compiled_functions_and_ends():
@@ -184,6 +180,6 @@ def test_a_run_and_a_command_take_the_choice(tmp_path, capsys):
     network, workdir = f"{tmp_path / 'net.py'}:make", tmp_path / "run"
     with pytest.raises(tsa_jax.UserError, match="Built as products"):
         tsa_jax.run(workdir, network=network, formulation="products")
-    flags = [f"--workdir={workdir}", f"--network={network}", "--formulation=channels"]
-    assert main(["train", *flags]) == 1 and "Built as channels" in capsys.readouterr().err
-    assert formulations.current() == "cpu" and "formulation" not in Config().to_dict()
+    flags = [f"--workdir={workdir}", f"--network={network}", "--formulation=pooled"]
+    assert main(["train", *flags]) == 1 and "Built as pooled" in capsys.readouterr().err
+    assert formulations.current() == "cpu" and "formulation" not in Config().as_dict()

@@ -101,7 +101,7 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
     def loss(params: GatedParams, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         return learner.loss(params.learned, key, task)
 
-    def evolve(before: GatedParams, after: GatedParams, metrics: Metrics) -> GatedParams:
+    def post_update(before: GatedParams, after: GatedParams, metrics: Metrics) -> GatedParams:
         return after._replace(
             learned=apply_post_update(learner, before.learned, after.learned, metrics)
         )
@@ -114,4 +114,4 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
             lambda: outputs_on(frozen, frozen.adapt({}, context.key, context.support), queries),
         )
 
-    return Learner(init, adapt, WithPostUpdate(loss, evolve), predict)
+    return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)

@@ -131,10 +131,10 @@ def maml_plus_plus(
         rest = varying.cond(shares[0] > 0, earlier, lambda path: jnp.zeros_like(last), path)
         return shares[-1] * last + rest, {**metrics, "task_loss": last}
 
-    def advance(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
+    def post_update(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
         return {**after, "step": before["step"] + 1}
 
-    return Learner(init, adapt, WithPostUpdate(loss, advance), predict)
+    return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)
 
 
 def _part(weights: PyTree, *, norm: bool) -> PyTree:

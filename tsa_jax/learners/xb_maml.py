@@ -134,7 +134,7 @@ def xb_maml(
         own = {"task_loss": task_loss, "drift": drift, "bases": count.astype(bases.dtype)}
         return task_loss + orthogonality * overlap, metrics | own
 
-    def advance(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
+    def post_update(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
         growth = _watch(Growth(**before["growth"]), metrics["drift"], patience)
         after = {**after, "growth": growth._asdict()}
         bases, _, count = _bases(after)
@@ -148,7 +148,7 @@ def xb_maml(
         due = (count < most_bases) & ((count < least_bases) | (growth.rises >= _RISES))
         return varying.cond(due, added, lambda: after) if most_bases > 1 else after
 
-    return Learner(init, adapt, WithPostUpdate(loss, advance), base.predict)
+    return Learner(init, adapt, WithPostUpdate(loss, post_update), base.predict)
 
 
 def _bases(params: PyTree) -> tuple[jax.Array, Any, jax.Array]:
