@@ -12,12 +12,12 @@ from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.losses import has_labels
 from tsa_jax.core.padding import cleared
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
-from tsa_jax.learners.maml import split_offsets
 from tsa_jax.learners.maml_family import descent, features_of, headed
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models.hierarchy import TaskGate
 from tsa_jax.models.model import as_model, chain
+from tsa_jax.models.partition import split_offsets
 
 
 def hsml(

@@ -1,6 +1,5 @@
 """MAML, and the three methods that are its inner loop with one option changed."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +11,8 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
 from tsa_jax.models import modes
-from tsa_jax.models.layers import OFFSET
 from tsa_jax.models.model import as_model, chain, split_key
+from tsa_jax.models.partition import split_offsets
 
 
 def maml(
@@ -128,15 +127,3 @@ def optimizer_and_rate(choice: Any, rate: Array) -> tuple[Any, Array]:
     if choice not in ("sgd", "adam"):
         raise UserError(f"inner_optimizer must be sgd, adam or an Optax optimizer, not {choice!r}.")
     return optax.adam(1.0) if choice == "adam" else None, rate
-
-
-def split_offsets(weights: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
-    """Blanks the batch-norm offsets in `weights`, and returns a function that puts them back."""
-
-    def blank(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array | None:
-        return None if path and getattr(path[-1], "key", None) == OFFSET else leaf
-
-    def merge(adapting: PyTree) -> PyTree:
-        return jax.tree.map(lambda old, new: old if new is None else new, weights, adapting)
-
-    return jax.tree_util.tree_map_with_path(blank, weights), merge

@@ -13,10 +13,11 @@ from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, 
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import batch_loss, context_of, query_loss, respond
 from tsa_jax.models import modes
-from tsa_jax.models.layers import OFFSET
+from tsa_jax.models.layers import OFFSET, SCALE
 from tsa_jax.models.model import as_model, split_key
+from tsa_jax.models.partition import replace_leaves, split_by_key
 
-_NORM = (OFFSET, "norm_scale")
+_NORM = (OFFSET, SCALE)
 _LEAST_SHARE = 0.03
 _ANNEALED_PART = 0.15  # The authors' 15 epochs of 100.
 
@@ -55,7 +56,7 @@ def maml_plus_plus(
 
     def init(key: jax.Array, support: Batch) -> PyTree:
         weights = network.init(key, support.inputs)
-        adapting, norms = _part(weights, norm=False), _part(weights, norm=True)
+        norms, adapting = split_by_key(weights, _NORM)
         return {
             "weights": weights,
             "rates": jax.tree.map(lambda w: jnp.full(inner_steps, inner_lr, w.dtype), adapting),
@@ -66,20 +67,18 @@ def maml_plus_plus(
     def of_step(stack: PyTree, index: Array) -> PyTree:
         return jax.tree.map(lambda x: jnp.asarray(x)[jnp.clip(index, 0, inner_steps - 1)], stack)
 
-    def as_used(params: PyTree, weights: PyTree, index: Array) -> PyTree:
+    def with_norms(params: PyTree, weights: PyTree, index: Array) -> PyTree:
         extra = of_step(params["norms"], index)
         return jax.tree.map(lambda w, more: w if more is None else w + more, weights, extra)
 
     def descend(params: PyTree, weights: PyTree, index: Array, support: Batch, key: Any) -> PyTree:
-        def merge(adapting: PyTree) -> PyTree:
-            return jax.tree.map(lambda old, new: old if new is None else new, weights, adapting)
-
         def support_loss(adapting: PyTree, batch: Batch, key: Any) -> jax.Array:
-            return batch_loss(network, loss_fn, as_used(params, merge(adapting), index), batch, key)
+            used = with_norms(params, replace_leaves(weights, adapting), index)
+            return batch_loss(network, loss_fn, used, batch, key)
 
         moved = adaptation.adapt(
             support_loss,
-            _part(weights, norm=False),
+            split_by_key(weights, _NORM)[1],
             support,
             steps=1,
             learning_rate=of_step(params["rates"], index),
@@ -87,7 +86,7 @@ def maml_plus_plus(
             clip=inner_clip,
             key=jax.random.fold_in(key, index),
         )
-        return merge(moved)
+        return replace_leaves(weights, moved)
 
     def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:
         steps = inner_steps if test_steps is None else test_steps
@@ -96,36 +95,36 @@ def maml_plus_plus(
         end = varying.fori_loop(
             0, steps, lambda i, w: descend(params, w, i, support, key), params["weights"]
         )
-        context = context_of(network, as_used(params, end, steps - 1), support, bn_mode)
+        context = context_of(network, with_norms(params, end, steps - 1), support, bn_mode)
         return Adapted({**params, "weights": end}, (jnp.asarray(steps - 1), context))
 
     def predict(adapted: Adapted, inputs: PyTree, *, mask: Array = None) -> PyTree:
         params, (last, context) = adapted
-        weights = as_used(params, params["weights"], last)
+        weights = with_norms(params, params["weights"], last)
         return respond(network, weights, context, inputs, bn_mode, mask=mask)
 
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         mode, (inner_key, query_key) = modes.training_mode(bn_mode), split_key(key)
-        shares = _shares(jax.lax.stop_gradient(params["step"]), anneal_steps, inner_steps)
+        shares = _step_weights(jax.lax.stop_gradient(params["step"]), anneal_steps, inner_steps)
 
-        def judge(weights: PyTree) -> tuple[jax.Array, Metrics]:
+        def on_query(weights: PyTree) -> tuple[jax.Array, Metrics]:
             context = context_of(network, weights, task.support, mode)
             return query_loss(network, loss_fn, weights, context, task.query, mode, query_key)
 
         def step(weights: PyTree, index: Array) -> tuple[PyTree, PyTree]:
             weights = descend(params, weights, index, task.support, inner_key)
-            return weights, as_used(params, weights, index)
+            return weights, with_norms(params, weights, index)
 
         body = jax.checkpoint(step, prevent_cse=False) if remat else step
         start = varying.loop_start(lambda weights: step(weights, 0)[0], params["weights"])
         path = jax.lax.scan(body, start, jnp.arange(inner_steps))[1]
-        last, metrics = judge(of_step(path, inner_steps - 1))
+        last, metrics = on_query(of_step(path, inner_steps - 1))
         if inner_steps == 1 or anneal_steps == 0:
             return last, {**metrics, "task_loss": last}
 
         @jax.checkpoint  # Or `cond` would fill memory for these passes after they have stopped.
         def earlier(path: PyTree) -> jax.Array:
-            losses, _ = jax.lax.map(judge, jax.tree.map(lambda x: x[:-1], path))
+            losses, _ = jax.lax.map(on_query, jax.tree.map(lambda x: x[:-1], path))
             return (shares[:-1] @ losses).astype(last.dtype)
 
         rest = varying.cond(shares[0] > 0, earlier, lambda path: jnp.zeros_like(last), path)
@@ -137,16 +136,7 @@ def maml_plus_plus(
     return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)
 
 
-def _part(weights: PyTree, *, norm: bool) -> PyTree:
-    """The parameters of batch norm, or all the others, with None in place of the rest."""
-
-    def keep(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array | None:
-        return leaf if norm == (bool(path) and getattr(path[-1], "key", None) in _NORM) else None
-
-    return jax.tree_util.tree_map_with_path(keep, weights)
-
-
-def _shares(step: jax.Array, anneal_steps: int, count: int) -> jax.Array:
+def _step_weights(step: jax.Array, anneal_steps: int, count: int) -> jax.Array:
     """The weights of the `count` query losses at outer step `step`."""
     fading = jnp.maximum(1 - step / max(anneal_steps, 1), _LEAST_SHARE) / count
     each = jnp.where(step < anneal_steps, fading, 0)

@@ -14,10 +14,8 @@ from tsa_jax.learners.maml_family import descent, features_of, headed
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models import modes, modulated
-from tsa_jax.models.layers import OFFSET
+from tsa_jax.models.layers import OFFSET, SCALE
 from tsa_jax.models.model import Model, as_model, split_key
-
-_SCALE = "norm_scale"
 
 
 def mmaml(
@@ -117,7 +115,7 @@ def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any
 
     def norms(params: PyTree) -> tuple[PyTree, list[tuple[str, ...]], modulated.FeatureEncoder]:
         flat = flatten_dict(params["weights"], keep_empty_nodes=True)
-        layers = sorted(x[:-1] for x in flat if x[-1] == _SCALE and (*x[:-1], OFFSET) in flat)
+        layers = sorted(x[:-1] for x in flat if x[-1] == SCALE and (*x[:-1], OFFSET) in flat)
         if not layers:
             raise UserError(
                 "With a prototype head, MMAML modulates the scales and offsets of this library's "
@@ -136,7 +134,7 @@ def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any
         (flat, layers, encoder), features = norms(params), features_of(model, body, params, support)
         modulation: Any = encoder.apply({"params": params["encoder"]}, features, support.mask)
         for layer, (gamma, beta) in zip(layers, modulation, strict=True):
-            flat[*layer, _SCALE] = (1 + gamma) * flat[*layer, _SCALE]
+            flat[*layer, SCALE] = (1 + gamma) * flat[*layer, SCALE]
             flat[*layer, OFFSET] = (1 + gamma) * flat[*layer, OFFSET] + beta
         return {**params, "weights": unflatten_dict(flat)}
 

@@ -17,10 +17,11 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mask_logits, mean_over
 from tsa_jax.core.padding import blank, join, mean_of_rows
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
-from tsa_jax.learners.maml import optimizer_and_rate, split_offsets
+from tsa_jax.learners.maml import optimizer_and_rate
 from tsa_jax.learners.parts import classified
 from tsa_jax.models import modes
 from tsa_jax.models.model import as_model, chain, split_key
+from tsa_jax.models.partition import split_offsets
 
 _SHARPNESS = 10.0  # What cosines are multiplied by at the start of training.
 _REFINEMENTS = 5

@@ -7,6 +7,7 @@ import numpy as np
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
+from tsa_jax.models.partition import key_names
 
 
 def graft(params: PyTree, warm: PyTree) -> PyTree:
@@ -70,7 +71,4 @@ def _places(tree: PyTree, part: PyTree) -> list[int]:
 
 
 def _paths(tree: PyTree) -> list[tuple[tuple[str, ...], Any]]:
-    return [
-        (tuple(jax.tree_util.keystr((key,), simple=True) for key in path), np.shape(leaf))
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    ]
+    return [(key_names(path), np.shape(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)]

@@ -24,8 +24,9 @@ from tsa_jax.models.cpu import convolution, first_block, pooling, squares
 
 MOMENTS = "moments"
 OFFSET = "norm_offset"  # MAML leaves parameters of this name out of its inner loop.
+SCALE = "norm_scale"
 EPSILON = 1e-3
-FORMULATIONS = ("auto", "cpu", "plain", "pooled", "products")
+FORMULATIONS = ("auto", *formulations.NAMES)
 
 # The mask has to reach layers deep inside modules that know nothing of it.
 _MASK: contextvars.ContextVar[Array] = contextvars.ContextVar("mask", default=None)
@@ -164,7 +165,7 @@ def _kept(fn: Callable[..., Any], form: str) -> Callable[..., Any]:
 
 def _affine(layer: nn.Module, channels: int, scale: bool, offset: bool) -> tuple[Any, Any]:
     return (
-        layer.param("norm_scale", nn.initializers.ones, (channels,)) if scale else 1,
+        layer.param(SCALE, nn.initializers.ones, (channels,)) if scale else 1,
         layer.param(OFFSET, nn.initializers.zeros, (channels,)) if offset else 0,
     )
 

@@ -1,16 +1,47 @@
-"""Splitting parameters into those that train and those that stay, by their dotted names."""
+"""Which parameters move, and the pytree helpers that split them by name.
+
+Each parameter of a network has one of three roles.
+
+- **Frozen** parameters never change. `as_model(..., frozen=PATTERN)` and `freeze`, in `model.py`,
+  choose them by their dotted names. They are left out of what `init` returns, so no learner,
+  optimizer or checkpoint sees them. `core/constants.py` passes them to compiled programs as
+  arguments.
+- **Meta-learned but not adapted** parameters are trained by the outer loop and left alone by the
+  inner loop. They are those of a learner's `body`, which `chain` in `model.py` puts in front of
+  the adapted network, and the batch-norm offsets, which `split_offsets` holds back. Despite its
+  name, `--frozen_blocks` says how many blocks go into this body (see `learners/heads.py`).
+- **Adapted** parameters are all the others. The outer loop learns their initial values, and the
+  inner loop (`core/adaptation.py`) fits them to each task.
+
+Under TSA, frozen parameters are also **shared among the clusters**, since they are outside the
+learner's parameters. Every other parameter has one copy for each cluster, in
+`Clustered.initializations`.
+
+`grafting.py` copies a network's weights into and out of a learner's parameters, however the
+learner has split the network.
+"""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
+from tsa_jax.models.layers import OFFSET
 
 Pattern = str | re.Pattern[str] | Callable[[str], bool]
 """A regular expression that is searched for in a name such as `block0.kernel`, or a test of it."""
+
+
+KeyPath = tuple[Any, ...]
+"""The path to a leaf, as `jax.tree.leaves_with_path` gives it."""
+
+
+def key_names(path: KeyPath) -> tuple[str, ...]:
+    """The parts of a leaf's dotted name, such as `("block0", "kernel")`."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
@@ -48,11 +79,42 @@ def overlay(under: PyTree, over: PyTree) -> PyTree:
     )
 
 
+def split_by_key(tree: PyTree, keys: Collection[str]) -> tuple[PyTree, PyTree]:
+    """Splits `tree` into the leaves that are stored under one of these dict keys, and the rest.
+
+    Both results keep the structure of `tree`, with None in place of the other's leaves.
+    """
+
+    def part(wanted: bool) -> PyTree:
+        def keep(path: KeyPath, leaf: Any) -> Any:
+            is_listed = bool(path) and getattr(path[-1], "key", None) in keys
+            return leaf if is_listed == wanted else None
+
+        return jax.tree.map_with_path(keep, tree)
+
+    return part(True), part(False)
+
+
+def replace_leaves(tree: PyTree, part: PyTree) -> PyTree:
+    """Returns `tree` with its leaves replaced by those of `part`, except where `part` has None."""
+    return jax.tree.map(lambda old, new: old if new is None else new, tree, part)
+
+
+def split_offsets(weights: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """Holds back the batch-norm offsets, which MAML meta-learns but does not adapt.
+
+    Returns:
+        `weights` with None in place of each offset, and a function that puts the offsets back
+        into a tree of that structure.
+    """
+    return split_by_key(weights, [OFFSET])[1], lambda adapted: replace_leaves(weights, adapted)
+
+
 def _pruned(tree: PyTree) -> PyTree:
     if not isinstance(tree, Mapping):
         return tree
     return {name: _pruned(part) for name, part in tree.items() if jax.tree.leaves(part)}
 
 
-def _name(path: tuple[Any, ...]) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
+def _name(path: KeyPath) -> str:
+    return ".".join(key_names(path))
