@@ -12,7 +12,7 @@ from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.losses import has_labels
 from tsa_jax.core.padding import cleared
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
-from tsa_jax.learners.maml_family import descent, features_of, headed
+from tsa_jax.learners.heads import builder, maml_with_head, support_features
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models.hierarchy import TaskGate
@@ -68,7 +68,7 @@ def hsml(
             without labels.
     """
     network = as_model(model) if body is None else chain(body, model)
-    base = descent(
+    base = maml_with_head(
         model,
         loss_fn,
         body=body,
@@ -88,7 +88,7 @@ def hsml(
 
     def readable(params: PyTree, support: Batch) -> Batch:
         if prototypes:
-            features = features_of(model, body, params, support)
+            features = support_features(model, body, params, support)
             return cleared(
                 support._replace(inputs=features, targets=np.zeros((len(features), 1), "f4"))
             )
@@ -144,8 +144,17 @@ def _build(
     own: dict[str, Any] = {"width": 40, "spread": 2.0}
     if images:  # The authors' query loss there is a sum divided by the shots; ours is a mean.
         own = {"width": 4 * filters, "reconstruction": 0.01 * (shots / (outputs * queries))}
-    parts = headed(network, outputs, head, frozen_blocks, stored, mirror_average, inner_loss)
-    return hsml(loss_fn=loss_fn, **parts | own | options)
+    return builder(hsml)(
+        network,
+        loss_fn,
+        outputs=outputs,
+        head=head,
+        frozen_blocks=frozen_blocks,
+        stored=stored,
+        mirror_average=mirror_average,
+        inner_loss=inner_loss,
+        **own | options,
+    )
 
 
 def _paper(run: PartialConfig) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import Conditioned, cleared
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
+from tsa_jax.learners.heads import builder, maml_with_head, support_features
 from tsa_jax.learners.maml import maml
-from tsa_jax.learners.maml_family import descent, features_of, headed
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models import modes, modulated
@@ -111,7 +111,7 @@ def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any
     the norm's scale and offset, and is made as one, so the network needs no layers for it.
     """
     options["prototypes"] = True
-    base = descent(model, loss_fn, body=body, **options)
+    base = maml_with_head(model, loss_fn, body=body, **options)
 
     def norms(params: PyTree) -> tuple[PyTree, list[tuple[str, ...]], modulated.FeatureEncoder]:
         flat = flatten_dict(params["weights"], keep_empty_nodes=True)
@@ -127,11 +127,16 @@ def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any
     def init(key: jax.Array, support: Batch) -> PyTree:
         base_key, encoder_key = jax.random.split(key)
         params = base.init(base_key, support)
-        variables = norms(params)[2].init(encoder_key, features_of(model, body, params, support))
+        variables = norms(params)[2].init(
+            encoder_key, support_features(model, body, params, support)
+        )
         return {**params, "encoder": variables["params"]}
 
     def start(params: PyTree, support: Batch) -> PyTree:
-        (flat, layers, encoder), features = norms(params), features_of(model, body, params, support)
+        (flat, layers, encoder), features = (
+            norms(params),
+            support_features(model, body, params, support),
+        )
         modulation: Any = encoder.apply({"params": params["encoder"]}, features, support.mask)
         for layer, (gamma, beta) in zip(layers, modulation, strict=True):
             flat[*layer, SCALE] = (1 + gamma) * flat[*layer, SCALE]
@@ -166,8 +171,17 @@ def _build(
 ) -> Learner:
     if head == "prototype":
         options.pop("masked_encoder", None)  # This encoder always is.
-        parts = headed(network, outputs, head, frozen_blocks, stored, mirror_average, inner_loss)
-        return proto_mmaml(loss_fn=loss_fn, **parts | options)
+        return builder(proto_mmaml)(
+            network,
+            loss_fn,
+            outputs=outputs,
+            head=head,
+            frozen_blocks=frozen_blocks,
+            stored=stored,
+            mirror_average=mirror_average,
+            inner_loss=inner_loss,
+            **options,
+        )
     if frozen_blocks:
         raise UserError("mmaml takes --frozen_blocks only with --head=prototype.")
     if not images:

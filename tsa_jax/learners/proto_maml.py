@@ -20,7 +20,7 @@ from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, 
 from tsa_jax.learners.maml import optimizer_and_rate
 from tsa_jax.learners.parts import classified
 from tsa_jax.models import modes
-from tsa_jax.models.model import as_model, chain, split_key
+from tsa_jax.models.model import as_body, as_model, chain, split_key
 from tsa_jax.models.partition import split_offsets
 
 _SHARPNESS = 10.0  # What cosines are multiplied by at the start of training.
@@ -84,7 +84,7 @@ def proto_maml(
     if mirror_average and not stored:
         raise UserError("mirror_average needs stored=True.")
     top = as_model(model)
-    trunk = as_model(lambda _, x: x, {}) if body is None else as_model(body)
+    trunk = as_body(body)
     network = chain(trunk, top)
     optimizer, rate = optimizer_and_rate(inner_optimizer, inner_lr)
 

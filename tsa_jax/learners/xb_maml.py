@@ -13,7 +13,7 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import mean_over, outputs_on
 from tsa_jax.core.post_update import WithPostUpdate
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
-from tsa_jax.learners.maml_family import descent, headed
+from tsa_jax.learners.heads import builder, maml_with_head
 from tsa_jax.learners.method import CONV_NET, Method
 
 # The drift is looked at this often in `patience` steps, and must rise this much more than it falls.
@@ -90,7 +90,7 @@ def xb_maml(
     head = {"body": body, "prototypes": prototypes, "stored": stored, "ways": ways}
     inner = {"inner_lr": inner_lr, "inner_steps": inner_steps, "inner_clip": inner_clip}
     options: Any = {"remat": remat, "inner_loss": inner_loss, **head, **inner}
-    build = functools.partial(descent, model, loss_fn, **options)
+    build = functools.partial(maml_with_head, model, loss_fn, **options)
     base = build(bn_mode=bn_mode, test_steps=test_steps, mirror_average=mirror_average)
     plain = "stored" if bn_mode == "stored" else "support"
     unadapted, as_trained = build(bn_mode=plain, test_steps=0), build(bn_mode=plain)
@@ -185,22 +185,6 @@ def _watch(growth: Growth, drift: jax.Array, patience: int) -> Growth:
     return Growth(growth.count, age, mean, jnp.where(look, mean, growth.seen), rises)
 
 
-def _build(
-    network: Any,
-    loss_fn: LossFn,
-    *,
-    outputs: int,
-    head: str,
-    frozen_blocks: int,
-    stored: bool,
-    mirror_average: bool = False,
-    inner_loss: str = "plain",
-    **options: Any,
-) -> Learner:
-    parts = headed(network, outputs, head, frozen_blocks, stored, mirror_average, inner_loss)
-    return xb_maml(loss_fn=loss_fn, **parts | options)
-
-
 def _paper(run: PartialConfig) -> dict[str, Any]:
     if not run.images:
         return {}
@@ -218,4 +202,4 @@ def _quick(run: PartialConfig) -> dict[str, Any]:
     return {"method_options": options} | ({"filters": 32, "meta_batch": 4} if run.images else {})
 
 
-XB_MAML = Method("XB-MAML", _build, xb_maml, _paper, _quick, prototype_head=True)
+XB_MAML = Method("XB-MAML", builder(xb_maml), xb_maml, _paper, _quick, prototype_head=True)

@@ -114,6 +114,11 @@ def chain(body: Model, head: Model) -> Model:
     return Model(init, apply)
 
 
+def as_body(body: Any) -> Model:
+    """`as_model(body)`, or the identity with no parameters if `body` is None."""
+    return as_model(lambda _, x: x, {}) if body is None else as_model(body)
+
+
 def split_key(key: jax.Array | None, count: int = 2) -> Any:
     """`jax.random.split`, except that no key gives no keys."""
     return [None] * count if key is None else jax.random.split(key, count)
