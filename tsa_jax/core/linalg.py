@@ -12,6 +12,11 @@ from jax.scipy.linalg import solve_triangular
 from tsa_jax.core import target, varying
 
 
+def unit_length(x: jax.Array, epsilon: float = 1e-12) -> jax.Array:
+    """Normalizes `x` along its last axis. `epsilon` keeps a vector of zeros finite."""
+    return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + epsilon)
+
+
 def cholesky(matrix: jax.Array) -> jax.Array:
     """The lower factor of one positive definite matrix."""
     if target.platform() != "cpu":

@@ -74,7 +74,7 @@ def fit(support: Batch, weights: Array = None) -> Head:
     counts, real, plain = labels.sum(0), labels.sum(1), _joined(parts)
     shares, total = labels / jnp.maximum(counts, 1), real.sum()
     mean, means = real @ plain / total, shares.T @ plain
-    rows = _unit(plain - _CENTRING * mean)
+    rows = linalg.unit_length(plain - _CENTRING * mean)
     centroids = shares.T @ rows
     residuals = (rows - labels @ centroids) * real[:, None]
     factor = _shrinking(residuals)
@@ -86,7 +86,7 @@ def fit(support: Batch, weights: Array = None) -> Head:
     # An example that stayed in the centre would be pushed away from the rest of a large class.
     shifts = _CENTRING * (plain - mean) / jnp.maximum(total - 1, 1)
     pull = shares.T @ jax.lax.rsqrt(jnp.sum((plain - _CENTRING * mean) ** 2, 1) + 1e-12)
-    apart = _unit(plain - _CENTRING * mean + shifts)
+    apart = linalg.unit_length(plain - _CENTRING * mean + shifts)
     cosines = _held_out(apart, residuals, shifts, factor, prototypes, squares, step, pull)
     distances = 1 - plain @ means.T
     held_out = Likeness(cosines, distances * (1 + step))
@@ -107,7 +107,7 @@ def fit(support: Batch, weights: Array = None) -> Head:
 def compare(head: Head, inputs: Summaries) -> Likeness:
     """How alike each image and each class are."""
     plain = _joined(_parts(inputs))
-    rows = _unit(plain - head.centre)
+    rows = linalg.unit_length(plain - head.centre)
     squares = jnp.sum(rows * _shrunk(rows, head.factor), 1, keepdims=True)
     cosines = rows @ head.prototypes.T * jax.lax.rsqrt(jnp.maximum(squares, 1e-6))
     return Likeness(cosines, 1 - plain @ head.means.T)
@@ -128,16 +128,12 @@ def outsider(head: Head, inputs: Summaries) -> jax.Array:
 def _parts(inputs: Summaries) -> jax.Array:
     if isinstance(inputs, Mapping):
         inputs = inputs[max(name for name in inputs if name.startswith("after_"))]
-    return _unit(jnp.asarray(inputs, jnp.float32))
+    return linalg.unit_length(jnp.asarray(inputs, jnp.float32))
 
 
 def _joined(parts: jax.Array) -> jax.Array:
     weights = jnp.array([1, _PATCH_WEIGHT][: parts.shape[1]])
     return (parts * jnp.sqrt(weights / weights.sum())[:, None]).reshape(len(parts), -1)
-
-
-def _unit(x: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-12)
 
 
 def _shrinking(residuals: jax.Array) -> jax.Array:

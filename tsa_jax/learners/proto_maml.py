@@ -14,6 +14,7 @@ import optax
 from tsa_jax.core import adaptation
 from tsa_jax.core.config import INNER_LOSSES
 from tsa_jax.core.errors import UserError
+from tsa_jax.core.linalg import unit_length
 from tsa_jax.core.losses import cross_entropy, mask_logits, mean_over
 from tsa_jax.core.padding import blank, join, mean_of_rows
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
@@ -284,4 +285,4 @@ def _mirrored(images: PyTree) -> jax.Array:
 
 
 def _unit(rows: jax.Array) -> jax.Array:
-    return rows * jax.lax.rsqrt(jnp.sum(rows * rows, axis=-1, keepdims=True) + 1e-6)
+    return unit_length(rows, 1e-6)

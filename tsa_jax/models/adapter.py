@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core.linalg import unit_length
 from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.pretrained.features import MAP
@@ -39,7 +40,7 @@ class _Shrink(nn.Module):
         directions: Array = self.get_variable("params", "directions")  # Of whichever rank.
         rows = [x[:, i].reshape(-1, width) for i in range(count)]
         kept = [row - row @ d @ d.T for row, d in zip(rows, directions, strict=True)]
-        return jnp.stack([_unit(row.reshape(len(x), -1)) for row in kept], 1)
+        return jnp.stack([unit_length(row.reshape(len(x), -1)) for row in kept], 1)
 
 
 class Adapter(nn.Module):
@@ -97,10 +98,6 @@ def whitening(features: Mapping[str, np.ndarray], classes: Classes, rank: int) -
 def _views(name: str, x: Array) -> Array:
     """`[n, parts, width]` -> `[n, views, cells, width]`."""
     return x[:, None] if name == MAP else x[:, :, None]
-
-
-def _unit(rows: jax.Array) -> jax.Array:
-    return rows * jax.lax.rsqrt(jnp.sum(rows * rows, -1, keepdims=True) + 1e-12)
 
 
 def _build(outputs: int | None, *, adapter_rank: int) -> Adapter:

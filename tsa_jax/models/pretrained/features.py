@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core.linalg import unit_length
 from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Array
 from tsa_jax.data.images.photos import resized
@@ -35,7 +36,7 @@ def adapted_names(depth: int) -> list[str]:
 def outline(features: Mapping[str, Array]) -> jax.Array:
     """`[images, numbers]`, which say what kind of image each is: every summary, at unit length."""
     parts = [jnp.asarray(features[name], jnp.float32) for name in sorted(features) if name != MAP]
-    parts = [x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-12) for x in parts]
+    parts = [unit_length(x) for x in parts]
     return jnp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
 
 

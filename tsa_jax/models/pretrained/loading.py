@@ -52,11 +52,6 @@ class Pretrained:
         return round(image_size / stride) * stride
 
 
-def is_pretrained(name: object) -> bool:
-    """Whether this names a published network or a folder, and so is for `load_pretrained`."""
-    return isinstance(name, str | os.PathLike) and (name in hub.PUBLISHED or os.path.isdir(name))
-
-
 def load_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
     """Opens `dinov2_small` or `resnet18`, downloading it once, or the checkpoint in a folder.
 
