@@ -17,7 +17,7 @@ from tsa_jax.core import formulations, target
 from tsa_jax.core.adaptation import adapt
 from tsa_jax.core.config import Config
 from tsa_jax.core.mapping import map_tasks
-from tsa_jax.models import ConvNet, ResNet12, accelerated, as_model
+from tsa_jax.models import ConvNet, ResNet12, as_model, layers
 
 NET = as_model(ConvNet(None, 4, 2, "map", scale=True))
 
@@ -98,10 +98,10 @@ def test_second_derivatives_with_ties_and_padding_match_lax(name):
 
 def test_the_first_of_equals_wins_and_nan_is_kept():
     x = np.array(list(np.ndindex(3, 3, 3, 3)), np.float32).reshape(81, 2, 2, 1)
-    gradient = run(jax.grad(lambda x: accelerated.max_pool(x).sum()), x)
+    gradient = run(jax.grad(lambda x: layers.max_pool(x, "pooled").sum()), x)
     np.testing.assert_array_equal(gradient.reshape(81, 4), np.eye(4)[x.reshape(81, 4).argmax(1)])
     odd = np.float32([np.where(np.eye(4), value, 1) for value in (np.nan, np.inf, -np.inf)])
-    found = run(accelerated.max_pool, odd.reshape(12, 2, 2, 1))
+    found = run(lambda x: layers.max_pool(x, "pooled"), odd.reshape(12, 2, 2, 1))
     np.testing.assert_array_equal(found.reshape(3, 4), odd.max(2))
 
 

@@ -4,7 +4,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
 from tests.report.helpers import results, tsa_results
-from tsa_jax.report import canvas, chance, plots
+from tsa_jax.report import canvas, plots, score_plots
 from tsa_jax.report.across_seeds import combine
 
 
@@ -43,16 +43,16 @@ def test_scores_stand_beside_chance_and_differences_beside_zero():
 
 
 def test_chance_follows_the_task():
-    assert chance.levels(results([0, 1], task="2 to 4-way 1-shot")) == {
+    assert score_plots.reference_levels(results([0, 1], task="2 to 4-way 1-shot")) == {
         "Chance": pytest.approx(13 / 36)
     }
-    assert chance.levels(results([0, 1], task="10-row classification")) == {}
-    assert chance.levels(results([0, 1], metric="auc")) == {"Chance": 0.5}
+    assert score_plots.reference_levels(results([0, 1], task="10-row classification")) == {}
+    assert score_plots.reference_levels(results([0, 1], metric="auc")) == {"Chance": 0.5}
     lines = results(np.zeros(6000), metric="mse", domains=("sinusoid", "linear"))
     lines["config"] |= {"dataset": ["regression2"], "shots": 5, "queries": 15, "seed": 0}
     spread = 3 * 100 / 12 + 0.09  # E[slope²] Var[x], and the noise. A mean of five adds a fifth.
     expected = {chance.GUESS: 1.2 * spread, chance.NOISE: 0.09}
-    assert chance.levels(lines, "linear") == pytest.approx(expected, rel=0.06)
+    assert score_plots.reference_levels(lines, "linear") == pytest.approx(expected, rel=0.06)
 
 
 @pytest.mark.parametrize("count", [3, 12])

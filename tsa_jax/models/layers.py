@@ -19,7 +19,6 @@ from tsa_jax.core import formulations
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import blank, per_row
 from tsa_jax.core.types import Array
-from tsa_jax.models import accelerated
 from tsa_jax.models.cpu import convolution, first_block, pooling, squares
 
 MOMENTS = "moments"
@@ -47,7 +46,7 @@ class BatchNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         scale, offset = _affine(self, x.shape[-1], self.scale, self.offset)
         form = "plain" if formulations.current() == "cpu" else formulations.current()
-        return _kept(_normalize, form)(
+        return _cheap_pass(_normalize, form)(
             x, *_moments(self, lambda: _mean_and_variance(x, form)), scale, offset
         )
 
@@ -98,21 +97,21 @@ class ConvBlock(nn.Module):
             y = convolve(x, kernel, form)
             mean, var = _moments(self, lambda: _mean_and_variance(y, form), sign)
             y = max_pool(y, form) if pool else y
-        return _kept(lambda *args: nn.relu(_normalize(*args)), form)(
+        return _cheap_pass(lambda *args: nn.relu(_normalize(*args)), form)(
             y, mean, var, sign * scale, offset
         )
 
 
 def convolve(x: jax.Array, kernel: jax.Array, form: str) -> jax.Array:
     """A 3x3 convolution that keeps the size, in the formulation `form`."""
-    own = {"cpu": convolution.convolve_on_cpu, "products": accelerated.convolve_by_product}
+    own = {"cpu": convolution.convolve_on_cpu, "products": _convolve_by_product}
     return own.get(form, convolution.convolve)(x, kernel)
 
 
 def max_pool(x: jax.Array, form: str) -> jax.Array:
     """2x2 max-pooling, in the formulation `form`."""
     own = {"cpu": pooling.max_pool_on_cpu, "plain": pooling.max_pool}
-    return own.get(form, accelerated.max_pool)(x)
+    return own.get(form, _max_pool_by_comparison)(x)
 
 
 @contextlib.contextmanager
@@ -158,9 +157,9 @@ def _resolved(formulation: str) -> str:
     return formulations.current() if formulation == "auto" else formulation
 
 
-def _kept(fn: Callable[..., Any], form: str) -> Callable[..., Any]:
+def _cheap_pass(fn: Callable[..., Any], form: str) -> Callable[..., Any]:
     """A cheap pass over a map. On an accelerator, its derivatives keep only its arguments."""
-    return fn if form in ("cpu", "plain") else accelerated.rebuilt(fn)
+    return fn if form in ("cpu", "plain") else _rematerialized(fn)
 
 
 def _affine(layer: nn.Module, channels: int, scale: bool, offset: bool) -> tuple[Any, Any]:
@@ -200,11 +199,53 @@ def _mean_and_variance(x: jax.Array, form: str) -> tuple[jax.Array, jax.Array]:
     # The variance about any fixed centre c is mean((x - c)²) - (mean - c)². At c = mean the last
     # term is exactly zero, so nothing cancels, and the derivative needs no sum over the map.
     x = x.astype(wide) if form in ("cpu", "plain") else x
-    mean = _kept(average, form)(x)
+    mean = _cheap_pass(average, form)(x)
     centre = jax.lax.stop_gradient(mean)
-    return mean, _kept(spread, form)(x, centre) - jnp.square(mean - centre)
+    return mean, _cheap_pass(spread, form)(x, centre) - jnp.square(mean - centre)
 
 
 def _normalize(x: jax.Array, mean: jax.Array, var: jax.Array, scale: Any, offset: Any) -> jax.Array:
     y = (x - mean) * (scale * jax.lax.rsqrt(var + EPSILON)) + offset
     return y.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else y
+
+
+# The rest is for GPUs and TPUs, where memory traffic is the likely limit. It is ordinary JAX, so it
+# works under `vmap`. Values that one pass over a feature map can recompute are not kept for the
+# derivatives. With bfloat16 activations, that saves every float32 copy of a map.
+
+
+def _rematerialized(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, whose first and second derivatives keep only its arguments."""
+    # Each differentiation takes one checkpoint off the forward pass.
+    return jax.checkpoint(jax.checkpoint(fn, prevent_cse=False), prevent_cse=False)
+
+
+@_rematerialized
+def _convolve_by_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 3x3 convolution that keeps the size, as the product of its patches and a matrix."""
+    _, h, w, _ = x.shape
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    shifts = [padded[:, i : i + h, j : j + w] for i in range(3) for j in range(3)]
+    return jnp.concatenate(shifts, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _max_pool_by_comparison(x: jax.Array) -> jax.Array:
+    """2x2 max-pooling whose derivatives need no select-and-scatter, and keep a byte a window.
+
+    As in `reduce_window`, an odd last row or column is dropped, and the first of equals wins.
+    """
+    n, h, w, channels = x.shape
+    windows = x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, channels)
+    fixed = jax.lax.stop_gradient(windows)
+    best = (fixed == fixed.max((2, 4), keepdims=True)) | jnp.isnan(fixed)
+    return _pick(windows, jnp.where(best, _corners(), 3).min((2, 4), keepdims=True))
+
+
+def _corners() -> jax.Array:
+    return jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
+
+
+@_rematerialized
+def _pick(windows: jax.Array, winner: jax.Array) -> jax.Array:
+    # One term is not zero, so the sum is exact in any type. `jnp.sum` would widen bfloat16.
+    return jax.lax.reduce_sum(jnp.where(winner == _corners(), windows, 0), (2, 4))

@@ -2,16 +2,18 @@
 
 import contextlib
 import io
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tsa_jax.report.fonts import with_fonts
+from tsa_jax.core.notices import notice
 from tsa_jax.report.runs import printable
 
 Panel = Callable[[Axes], None]
@@ -99,7 +101,7 @@ def png(rows: Sequence[Sequence[Panel]], title: Sequence[str] = (), lines: int =
         return buffer.getvalue()
 
     with _styled():
-        return with_fonts(draw)
+        return _with_fallback_fonts(draw)
 
 
 @contextlib.contextmanager
@@ -107,6 +109,31 @@ def _styled() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
+
+
+def _with_fallback_fonts(draw: Callable[[], bytes]) -> bytes:
+    """Calls `draw`, and once more with other fonts if it found a character missing."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        image = draw()
+    missing = {int(code) for w in caught for code in re.findall(r"^Glyph (\d+)", str(w.message))}
+    families = []
+    for path in sorted(font_manager.findSystemFonts()) if missing else ():
+        with contextlib.suppress(RuntimeError, OSError, ValueError):  # Not a font that it can use.
+            font = font_manager.get_font(path)
+            if found := {code for code in missing if font.get_char_index(code)}:
+                font_manager.fontManager.addfont(path)
+                families.append(font.family_name)
+                missing -= found
+    if missing:
+        lacking = "".join(map(chr, sorted(missing)[:8]))
+        notice(f"No installed font has {lacking}, so the figure shows boxes. Install Noto's fonts.")
+    if not families:
+        return image
+    fallbacks: Any = {"font.family": [*matplotlib.rcParams["font.family"], *families]}
+    with matplotlib.rc_context(fallbacks), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return draw()
 
 
 def text(name: object) -> str:

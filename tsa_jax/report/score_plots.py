@@ -1,5 +1,6 @@
 """Panels of means with their intervals: scores beside chance, and paired differences."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from tsa_jax.report import canvas, chance, table_tasks, tables
-from tsa_jax.report.across_seeds import first_seed
+from tsa_jax.data.curves import SUITES, RegressionTasks
+from tsa_jax.report import canvas, table_tasks, tables
+from tsa_jax.report.across_seeds import each_seed, first_seed
 from tsa_jax.report.runs import (
     Results,
     Run,
@@ -18,7 +20,10 @@ from tsa_jax.report.runs import (
     metric_name,
     metric_scale,
     rival_name,
+    task_name,
 )
+
+CHANCE, GUESS, NOISE = "Chance", "Chance: the support's mean", "Noise alone"
 
 
 class Point(NamedTuple):
@@ -57,7 +62,7 @@ def own_scores(results: Results, axes: Axes) -> None:
         for role, part in models.items()
         for row, domain in enumerate(domains.values())
     ]
-    levels = [chance.levels(results, domain) for domain in domains.values()]
+    levels = [reference_levels(results, domain) for domain in domains.values()]
     _scores(axes, list(domains), points, results, levels)
 
 
@@ -92,14 +97,14 @@ def run_scores(runs: Sequence[Run], axes: Axes) -> None:
         )
         if part
     ]
-    levels = [chance.levels(run.results) for run in runs]
+    levels = [reference_levels(run.results) for run in runs]
     _scores(axes, [run.name for run in runs], points, runs[0].results, levels)
 
 
 def model_scores(models: Sequence[tuple[str, Results, Results, str]], axes: Axes) -> None:
     """A line for each model, given its name, its run's results, its own part of those, a colour."""
     points = [Point(i, *_estimate(part), colour) for i, (*_, part, colour) in enumerate(models)]
-    levels = [chance.levels(results) for _, results, _, _ in models]
+    levels = [reference_levels(results) for _, results, _, _ in models]
     _scores(axes, [name for name, *_ in models], points, models[0][1], levels)
 
 
@@ -110,6 +115,32 @@ def run_differences(found: Sequence[tables.Comparison], axes: Axes) -> None:
     labels = [f"{canvas.text(one.a)}\n− {canvas.text(one.b)}" for one in found]
     axes.set_yticks(range(len(found)), labels)
     axes.set_title("Paired differences")
+
+
+def reference_levels(results: Results, domain: str | None = None) -> dict[str, float]:
+    """By name, the levels that are known for a domain, or for all of them together."""
+    if results["metric"] == "auc":
+        return {CHANCE: 0.5}
+    ways = re.match(r"(\d+)(?: to (\d+))?-way", task_name(results))
+    if ways and results["metric"] == "accuracy":
+        return {CHANCE: float(np.mean(1 / np.arange(int(ways[1]), int(ways[2] or ways[1]) + 1)))}
+    suite = SUITES.get(results["config"]["dataset"][0])
+    if suite is None or results["metric"] != "mse":
+        return {}
+    guesses = [_guess(one, domain) for one in each_seed(results).values()]
+    return {GUESS: float(np.mean(guesses))} | ({NOISE: suite.noise**2} if suite.noise else {})
+
+
+def _guess(results: Results, domain: str | None) -> float:
+    """The error of predicting the mean of the support's targets, on the episodes scored."""
+    config = results["config"]
+    shape = {name: config[name] for name in ("shots", "queries", "seed")}
+    tasks = RegressionTasks(config["dataset"][0], **shape)
+    indices = np.arange(len(results["per_episode"]))
+    if domain:
+        indices = indices[tasks.domains.index(domain) :: len(tasks.domains)]
+    support, query = tasks.sample(results["split"], indices)
+    return float(np.square(query.targets - support.targets.mean(1, keepdims=True)).mean())
 
 
 def _domains(results: Results) -> dict[str, str | None]:
@@ -137,20 +168,20 @@ def _scores(
     results: Results,
     levels: Sequence[Mapping[str, float]],
 ) -> None:
-    metric, style = results["metric"], {chance.NOISE: ":"}
+    metric, style = results["metric"], {NOISE: ":"}
     entries = _points(axes, labels, points, metric, signed=False)
     for row, named in enumerate(levels):
         for name, level in named.items():
             x, y = [level * metric_scale(metric)] * 2, [row - 0.5, row + 0.5]
             (entries[name],) = axes.plot(x, y, color=canvas.GREY, ls=style.get(name, "--"), lw=1)
-    if chance.GUESS in entries:  # Errors span orders of magnitude from there.
+    if GUESS in entries:  # Errors span orders of magnitude from there.
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
     axes.set(title="Scores", xlabel=metric_name(metric))
     if entries:
-        canvas.legend_below(axes, list(entries.items()), 34, 2 if chance.GUESS in entries else 3)
+        canvas.legend_below(axes, list(entries.items()), 34, 2 if GUESS in entries else 3)
 
 
 def _differences(
