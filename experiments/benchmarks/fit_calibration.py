@@ -45,7 +45,7 @@ class Answers(NamedTuple):
 def _compare(support: Padded, queries: jax.Array) -> tuple[jax.Array, jax.Array]:
     head = frozen_head.fit(support)
     found = frozen_head.compare(head, queries)
-    return calibration.cues(head.outline, found), found.cosines
+    return calibration.cues(head.statistics, found), found.cosines
 
 
 def answers(domains: list[list[np.ndarray]]) -> Iterator[tuple[int, Answers]]:

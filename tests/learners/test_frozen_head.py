@@ -106,10 +106,13 @@ def test_identical_examples_give_even_odds():
 
 
 def test_a_large_support_corrects_the_sharpness_to_its_own():
-    rng, outline = np.random.default_rng(0), fit(Batch(summaries(LABELS, 16), np.eye(3)[LABELS]))[4]
-    found = calibration.Likeness(*rng.uniform(0.3, 0.6, (2, 4000, 3)).astype(np.float32))
-    plain = np.array(calibration.logits(outline, found, 0, fewer=1))
+    rng, statistics = (
+        np.random.default_rng(0),
+        fit(Batch(summaries(LABELS, 16), np.eye(3)[LABELS]))[4],
+    )
+    found = calibration.Similarities(*rng.uniform(0.3, 0.6, (2, 4000, 3)).astype(np.float32))
+    plain = np.array(calibration.logits(statistics, found, 0, fewer=1))
     for truth in (-1.0, -0.5):
         labels = np.eye(3)[(plain * np.exp(truth) + rng.gumbel(size=plain.shape)).argmax(1)]
-        correction, _ = jax.jit(calibration.corrected)(outline, found, labels)
+        correction, _ = jax.jit(calibration.corrected)(statistics, found, labels)
         assert correction == pytest.approx(truth, abs=0.2)

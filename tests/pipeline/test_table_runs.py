@@ -77,11 +77,11 @@ def test_intervals_count_tasks_and_the_rivals_are_paired(finished):
     for rival in results["baselines"].values():
         assert rival["difference"] == pytest.approx(results["mean"] - rival["mean"])
     assert 4 < results["mean"] < 8 and 0.8 < results["coverage90"] < 0.97
-    assert "won: it beats the best simple rival, task_alone" in summarize(results)
+    assert "won: it beats the best simple baseline, task_alone" in summarize(results)
 
 
 @pytest.mark.parametrize(
-    ("lead", "words"), [(1.0, "A simple rival won: support_mean"), (0.1, "A tie: support_mean")]
+    ("lead", "words"), [(1.0, "A simple baseline won: support_mean"), (0.1, "A tie: support_mean")]
 )
 def test_the_summary_admits_a_loss_or_a_tie(finished, lead, words):
     rival = {"mean": 0.0, "ci95": 0.2, "difference": lead, "difference_ci95": 0.5}

@@ -28,8 +28,8 @@ def test_the_title_states_the_task_and_what_the_intervals_count():
         "TSA on birds, fungi: 5-way 1-shot, inductive (bn_mode=support)",
         "Means of 20 test episodes a domain, with 95% intervals.",
     ]
-    scope = plots.title("TSA", combine([one, other]), "Clusters")[1]
-    assert "intervals over both. Clusters are those of seed 3." in scope
+    note = plots.title("TSA", combine([one, other]), "Clusters")[1]
+    assert "intervals over both. Clusters are those of seed 3." in note
 
 
 def test_scores_stand_beside_chance_and_differences_beside_zero():

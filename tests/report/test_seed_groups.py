@@ -65,17 +65,17 @@ def test_a_users_names_are_not_taken_for_estimates():
     assert across_seeds.combine(both)["config"].items() >= (options | {"steps": 60}).items()
 
 
-def test_seeds_on_a_table_keep_their_rivals():
+def test_seeds_on_a_table_keep_their_baselines():
     first, second = (read_results(STORED.parent / "tables_v1") for _ in range(2))
     second["config"]["seed"] += 1
     second["baselines"]["task_alone"]["mean"] += 2
-    combined, rival = across_seeds.combine([first, second]), first["baselines"]["task_alone"]
-    assert f"{rival['mean'] + 1:.3f} ± {np.hypot(12.7062, rival['ci95']):.3f}" in summarize(
+    combined, baseline = across_seeds.combine([first, second]), first["baselines"]["task_alone"]
+    assert f"{baseline['mean'] + 1:.3f} ± {np.hypot(12.7062, baseline['ci95']):.3f}" in summarize(
         combined
     )
     assert "2 seeds, each on 12 test tasks" in plots.title("", combined)[1]
     plots.score_panels(combined)["Scores"](axes := Figure().subplots())
-    assert rival["mean"] + 1 in [pytest.approx(line.get_xdata()[0]) for line in axes.lines]
+    assert baseline["mean"] + 1 in [pytest.approx(line.get_xdata()[0]) for line in axes.lines]
 
 
 def test_a_stored_workdir_of_seeds_is_summarized_and_reported(tmp_path):

@@ -55,6 +55,6 @@ def test_a_tie_on_a_table_stays_a_tie_when_every_seed_repeats_it():
     seeds = [read_results(pathlib.Path(__file__).parents[1] / "stored/tables_v1") for _ in range(8)]
     for seed, one in enumerate(seeds):
         one["config"]["seed"], one["episode_set"] = seed, f"of {seed}"
-        for rival in one["baselines"].values():
-            rival.update(difference=-1 + seed / 100, difference_ci95=2.0)
+        for baseline in one["baselines"].values():
+            baseline.update(difference=-1 + seed / 100, difference_ci95=2.0)
     assert "A tie" in summarize(seeds[0]) and "A tie" in summarize(across_seeds.combine(seeds))

@@ -139,7 +139,7 @@ def route_softly(
 
     def score(start: PyTree, key: jax.Array, support: Batch) -> jax.Array:
         return (
-            -count_rows(support)
+            -count_real_rows(support)
             * _support_loss(learner, loss_fn, start, key, support)
             / temperature
         )
@@ -169,7 +169,7 @@ def log_share(start: PyTree) -> jax.Array:
     return start[LOG_SHARE] if isinstance(start, dict) and LOG_SHARE in start else jnp.zeros(())
 
 
-def count_rows(batch: Batch) -> jax.Array | int:
+def count_real_rows(batch: Batch) -> jax.Array | int:
     """How many rows are real."""
     return len(jax.tree.leaves(batch.targets)[0]) if batch.mask is None else jnp.sum(batch.mask)
 

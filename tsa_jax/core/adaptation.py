@@ -90,7 +90,7 @@ def _update(optimizer: Any, grads: PyTree, state: PyTree, params: PyTree, **extr
     """The optimizer's own update, with a derivative that is finite where a gradient is zero.
 
     Adam and its kin take the root of a squared gradient, whose derivative at zero is NaN. So the
-    derivative is taken a hair away from zero, where it has all but reached its limit.
+    derivative is taken a epsilon away from zero, where it has all but reached its limit.
     """
 
     def update(grads: PyTree) -> PyTree:
@@ -98,8 +98,8 @@ def _update(optimizer: Any, grads: PyTree, state: PyTree, params: PyTree, **extr
         return general.update(grads, state, params, grad=grads, **extra)
 
     def off_zero(g: jax.Array) -> jax.Array:
-        hair = float(jnp.finfo(g.dtype).tiny) ** 0.4  # Its square, damped, does not underflow.
-        return g + jnp.where(jnp.abs(g) < hair, 2 * hair, 0).astype(g.dtype)
+        epsilon = float(jnp.finfo(g.dtype).tiny) ** 0.4  # Its square, damped, does not underflow.
+        return g + jnp.where(jnp.abs(g) < epsilon, 2 * epsilon, 0).astype(g.dtype)
 
     def splice(value: Any, smooth: Any) -> Any:
         if not jnp.issubdtype(jnp.result_type(value), jnp.inexact):

@@ -52,7 +52,7 @@ def accuracy(logits: jax.Array, targets: jax.Array) -> jax.Array:
         targets = one_hot(targets, logits.shape[-1])
     _check_shapes(logits, targets)
     share = jnp.mean(jnp.argmax(logits, axis=-1) == jnp.argmax(targets, axis=-1))
-    share = _spoiled(share, (targets == 0).all(-1).any(), "A row of the targets has no class.")
+    share = _error_or_nan(share, (targets == 0).all(-1).any(), "A row of the targets has no class.")
     return jnp.where(jnp.isnan(logits).any() | jnp.isnan(targets).any(), jnp.nan, share)
 
 
@@ -147,7 +147,7 @@ def _mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> PyTree:
     if batch.classes is None:
         return mean
     stray, message = _has_stray(batch), "A real row is of a class that `classes` calls padding."
-    return jax.tree.map(lambda x: _spoiled(x, stray, message), mean)
+    return jax.tree.map(lambda x: _error_or_nan(x, stray, message), mean)
 
 
 def outputs_on(learner: Learner, adapted: PyTree, batch: Batch | Padded) -> PyTree:
@@ -169,7 +169,7 @@ def _has_stray(batch: Batch | Padded) -> Array:
     return blank(stray, batch.mask).any()
 
 
-def _spoiled(value: jax.Array, wrong: Array, message: str) -> jax.Array:
+def _error_or_nan(value: jax.Array, wrong: Array, message: str) -> jax.Array:
     """`value`, unless `wrong`: that is an error, or under `jit` a NaN with a gradient of NaN."""
     if isinstance(wrong, jax.core.Tracer):
         return value * jnp.where(wrong, jnp.nan, 1)

@@ -45,7 +45,8 @@ def some(names: Iterable[object], limit: int = 5, total: int | None = None) -> s
 
 
 def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    """A count with its noun, such as `1 image` or `1,200 images`."""
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
 def reason(error: BaseException) -> str:

@@ -126,7 +126,7 @@ def _observe(
     residuals = jnp.where(real, targets - both[:, 0], 0) / noise
     z, cholesky = _solve(design, residuals)
     spread = real.sum() * jnp.log(math.sqrt(2 * math.pi) * noise)
-    return mean + basis @ z, cholesky, -_surprise(design, residuals) - spread
+    return mean + basis @ z, cholesky, -_negative_log_evidence(design, residuals) - spread
 
 
 @jax.default_matmul_precision("highest")
@@ -140,7 +140,7 @@ def _solve(design: jax.Array, residuals: jax.Array) -> tuple[jax.Array, jax.Arra
 
 @jax.custom_jvp
 @jax.default_matmul_precision("highest")
-def _surprise(design: jax.Array, residuals: jax.Array) -> jax.Array:
+def _negative_log_evidence(design: jax.Array, residuals: jax.Array) -> jax.Array:
     """`-log N(residuals; 0, I + design designᵀ)`, but for a constant."""
     z, cholesky = _solve(design, residuals)
     # A sum of squares, where the usual difference of two large terms would cancel.
@@ -148,15 +148,17 @@ def _surprise(design: jax.Array, residuals: jax.Array) -> jax.Array:
     return misfit / 2 + jnp.log(jnp.diag(cholesky)).sum()
 
 
-@_surprise.defjvp
+@_negative_log_evidence.defjvp
 @jax.default_matmul_precision("highest")
-def _surprise_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
+def _negative_log_evidence_jvp(primals: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
     """`z` minimizes the misfit, so the derivative need not pass back through the solve."""
     design, residuals = primals
     z, cholesky = _solve(design, residuals)
     errors = residuals - design @ z
     slope = linalg.solve_factored(cholesky, design.T).T - jnp.outer(errors, z)
-    return _surprise(*primals), jnp.sum(slope * tangents[0]) + jnp.sum(errors * tangents[1])
+    return _negative_log_evidence(*primals), jnp.sum(slope * tangents[0]) + jnp.sum(
+        errors * tangents[1]
+    )
 
 
 @jax.default_matmul_precision("highest")

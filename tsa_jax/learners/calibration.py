@@ -37,14 +37,14 @@ _USUAL_VARIANCE = 0.02  # Of the cosines of unrelated classes.
 _NEAREST = 0.02  # Smaller distances, as between copies, count as this.
 
 
-class Likeness(NamedTuple):
+class Similarities(NamedTuple):
     """`[images, classes]`: the head's cosines, and the mean cosine distance to the examples."""
 
     cosines: jax.Array
     distances: jax.Array
 
 
-class Outline(NamedTuple):
+class SupportStatistics(NamedTuple):
     """The facts about a support set that bear on how sure an answer can be.
 
     Attributes:
@@ -69,25 +69,25 @@ def fitted_weights(parts: int) -> jax.Array:
     return jnp.array([SHARPNESS[parts], OUTSIDER[parts]]).reshape(2, -1)
 
 
-def outline(
+def support_statistics(
     labels: jax.Array,
-    held_out: Likeness,
+    held_out: Similarities,
     *,
     between: jax.Array,
     spread: jax.Array,
     agreement: jax.Array,
     weights: jax.Array,
-) -> Outline:
+) -> SupportStatistics:
     """`labels` are one-hot, `held_out` is of the examples, and `between` is of the classes."""
     counts = labels.sum(0)
     pairs = jnp.triu(jnp.outer(counts, counts) > 0, 1)
     scatter = jnp.var(between, where=pairs) * pairs.sum()
     own = labels * (counts > 1)
     usual = jnp.sum(own * _log(held_out.distances)) / jnp.maximum(own.sum(), 1)
-    return Outline(counts, scatter, spread, agreement, usual, weights)
+    return SupportStatistics(counts, scatter, spread, agreement, usual, weights)
 
 
-def cues(support: Outline, found: Likeness, fewer: int = 0) -> jax.Array:
+def cues(support: SupportStatistics, found: Similarities, fewer: int = 0) -> jax.Array:
     """`[images, 2 * len(CUES)]`: the cues, shared out between one shot and many.
 
     Args:
@@ -108,14 +108,16 @@ def cues(support: Outline, found: Likeness, fewer: int = 0) -> jax.Array:
 
 
 def logits(
-    support: Outline, found: Likeness, correction: jax.Array | float, fewer: int = 0
+    support: SupportStatistics, found: Similarities, correction: jax.Array | float, fewer: int = 0
 ) -> jax.Array:
     """`[images, classes]`, in the order of the cosines."""
     log = jnp.clip(cues(support, found, fewer) @ support.weights[0], *LOG_SHARPNESS) + correction
     return jnp.where(support.counts > 0, jnp.exp(log)[:, None] * found.cosines, MASKED_LOGIT)
 
 
-def corrected(support: Outline, held_out: Likeness, labels: jax.Array) -> tuple[jax.Array, ...]:
+def corrected(
+    support: SupportStatistics, held_out: Similarities, labels: jax.Array
+) -> tuple[jax.Array, ...]:
     """The correction that the examples' own test calls for, and their logits with it.
 
     Examples whose row of `labels` is all zeros are left out of the test.
@@ -125,7 +127,7 @@ def corrected(support: Outline, held_out: Likeness, labels: jax.Array) -> tuple[
     return correction, plain * jnp.exp(correction)
 
 
-def outsider(support: Outline, found: Likeness) -> jax.Array:
+def outsider(support: SupportStatistics, found: Similarities) -> jax.Array:
     """The probability that each image is of no class, if a quarter of all images are."""
     return jax.nn.sigmoid(cues(support, found) @ support.weights[1])
 

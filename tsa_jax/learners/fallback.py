@@ -12,7 +12,7 @@ from tsa_jax.core.losses import outputs_on
 from tsa_jax.core.padding import blank, fill, mean_of_rows
 from tsa_jax.core.post_update import WithPostUpdate, apply_post_update
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
-from tsa_jax.models.pretrained.features import Features, outline
+from tsa_jax.models.pretrained.features import Features, image_descriptors
 
 USAGES = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
 """How a task is answered: by the adapter; or by the frozen network, because the adapter did no
@@ -24,7 +24,7 @@ class OodGate(NamedTuple):
     """Where an adapter is used. It has no gradient.
 
     Attributes:
-        mean, variance: Of the `outline`s of the training images.
+        mean, variance: Of the `image_descriptors`s of the training images.
         reach: The largest `distance` that is not far.
         active: 1, or 0 to keep the network unchanged for every task.
     """
@@ -41,7 +41,10 @@ class OodGate(NamedTuple):
         class or an image cancels, so near the training tasks it is 0 for any ways and shots.
         """
         labels, rows = blank(support.targets, support.mask), fill(support.inputs, support.mask)
-        counts, scores = labels.sum(0), (outline(rows) - self.mean) * jax.lax.rsqrt(self.variance)
+        counts, scores = (
+            labels.sum(0),
+            (image_descriptors(rows) - self.mean) * jax.lax.rsqrt(self.variance),
+        )
         means, ways = labels.T @ scores / jnp.maximum(counts, 1)[:, None], jnp.sum(counts > 0)
         return (means.sum(0) ** 2 - (means**2).sum(0)).mean() / jnp.maximum(ways * (ways - 1), 1)
 
@@ -80,17 +83,17 @@ def without_fallback(params: PyTree) -> PyTree:
 
 
 def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
-    """The support's mean outline. It needs no labels and no training."""
-    return mean_of_rows(outline(support.inputs), support.mask)
+    """The support's mean image_descriptors. It needs no labels and no training."""
+    return mean_of_rows(image_descriptors(support.inputs), support.mask)
 
 
-def with_fallback(learner: Learner, frozen: Learner) -> Learner:
+def with_fallback(learner: Learner, baseline: Learner) -> Learner:
     """Trains as `learner` does. `frozen` has no parameters, and answers outside the scope."""
 
     def init(key: jax.Array, support: Batch) -> GatedParams:
-        zeros = jnp.zeros_like(outline(support.inputs)[0])
-        scope = OodGate(zeros, zeros + 1, jnp.float32(EVERYWHERE), jnp.float32(1))
-        return GatedParams(learner.init(key, support), scope)
+        zeros = jnp.zeros_like(image_descriptors(support.inputs)[0])
+        gate = OodGate(zeros, zeros + 1, jnp.float32(EVERYWHERE), jnp.float32(1))
+        return GatedParams(learner.init(key, support), gate)
 
     def adapt(params: GatedParams, key: jax.Array, support: Batch) -> Adapted:
         ours = learner.adapt(params.learned, key, support)
@@ -111,7 +114,7 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
         return jax.lax.cond(
             context.usage == 0,
             lambda: outputs_on(learner, context.ours, queries),
-            lambda: outputs_on(frozen, frozen.adapt({}, context.key, context.support), queries),
+            lambda: outputs_on(baseline, baseline.adapt({}, context.key, context.support), queries),
         )
 
     return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)

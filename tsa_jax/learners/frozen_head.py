@@ -15,7 +15,7 @@ from tsa_jax.core import linalg
 from tsa_jax.core.losses import cross_entropy, mean_over
 from tsa_jax.core.types import Array, Batch, Learner, Metrics, PyTree, Task
 from tsa_jax.learners import calibration
-from tsa_jax.learners.calibration import Likeness, Outline
+from tsa_jax.learners.calibration import Similarities, SupportStatistics
 from tsa_jax.learners.parts import classified
 
 # Chosen on validation classes: see docs/pretrained.md.
@@ -32,7 +32,7 @@ class Head(NamedTuple):
 
     Attributes:
         centre: What is taken from every image.
-        factor: Of the metric in which images are compared; see `_shrinking`.
+        factor: Of the metric in which images are compared; see `_metric_factor`.
         means: Of each class, before centring.
         prototypes: Of each class, of unit length in that metric, and multiplied by it.
         correction: To the logarithm of the sharpness, from the support's own leave-one-out test.
@@ -44,7 +44,7 @@ class Head(NamedTuple):
     factor: jax.Array
     means: jax.Array
     prototypes: jax.Array
-    outline: Outline
+    statistics: SupportStatistics
     correction: jax.Array
     held_out: jax.Array
     testable: jax.Array
@@ -77,8 +77,8 @@ def fit(support: Batch, weights: Array = None) -> Head:
     rows = linalg.unit_length(plain - _CENTRING * mean)
     centroids = shares.T @ rows
     residuals = (rows - labels @ centroids) * real[:, None]
-    factor = _shrinking(residuals)
-    prototypes = _shrunk(centroids, factor)
+    factor = _metric_factor(residuals)
+    prototypes = _apply_metric(centroids, factor)
     squares = jnp.maximum(jnp.sum(prototypes * centroids, 1), 1e-12)
 
     sizes = labels @ counts
@@ -87,11 +87,13 @@ def fit(support: Batch, weights: Array = None) -> Head:
     shifts = _CENTRING * (plain - mean) / jnp.maximum(total - 1, 1)
     pull = shares.T @ jax.lax.rsqrt(jnp.sum((plain - _CENTRING * mean) ** 2, 1) + 1e-12)
     apart = linalg.unit_length(plain - _CENTRING * mean + shifts)
-    cosines = _held_out(apart, residuals, shifts, factor, prototypes, squares, step, pull)
+    cosines = _leave_one_out_cosines(
+        apart, residuals, shifts, factor, prototypes, squares, step, pull
+    )
     distances = 1 - plain @ means.T
-    held_out = Likeness(cosines, distances * (1 + step))
+    held_out = Similarities(cosines, distances * (1 + step))
     prototypes *= jax.lax.rsqrt(squares)[:, None]
-    outline = calibration.outline(
+    statistics = calibration.support_statistics(
         labels,
         held_out,
         between=prototypes @ centroids.T * jax.lax.rsqrt(squares),
@@ -99,30 +101,32 @@ def fit(support: Batch, weights: Array = None) -> Head:
         agreement=real @ jnp.sum(parts[:, 0] * parts[:, -1], 1) / total,
         weights=calibration.fitted_weights(parts.shape[1]) if weights is None else weights,
     )
-    correction, tested = calibration.corrected(outline, held_out, labels * testable[:, None])
-    return Head(_CENTRING * mean, factor, means, prototypes, outline, correction, tested, testable)
+    correction, tested = calibration.corrected(statistics, held_out, labels * testable[:, None])
+    return Head(
+        _CENTRING * mean, factor, means, prototypes, statistics, correction, tested, testable
+    )
 
 
 @jax.default_matmul_precision("highest")
-def compare(head: Head, inputs: Summaries) -> Likeness:
+def compare(head: Head, inputs: Summaries) -> Similarities:
     """How alike each image and each class are."""
     plain = _joined(_parts(inputs))
     rows = linalg.unit_length(plain - head.centre)
-    squares = jnp.sum(rows * _shrunk(rows, head.factor), 1, keepdims=True)
+    squares = jnp.sum(rows * _apply_metric(rows, head.factor), 1, keepdims=True)
     cosines = rows @ head.prototypes.T * jax.lax.rsqrt(jnp.maximum(squares, 1e-6))
-    return Likeness(cosines, 1 - plain @ head.means.T)
+    return Similarities(cosines, 1 - plain @ head.means.T)
 
 
 @jax.default_matmul_precision("highest")
 def logits(head: Head, inputs: Summaries) -> jax.Array:
     """`[images, classes]`. An image's answer depends on no other image."""
-    return calibration.logits(head.outline, compare(head, inputs), head.correction)
+    return calibration.logits(head.statistics, compare(head, inputs), head.correction)
 
 
 @jax.default_matmul_precision("highest")
 def outsider(head: Head, inputs: Summaries) -> jax.Array:
     """The probability that each image is of none of the classes."""
-    return calibration.outsider(head.outline, compare(head, inputs))
+    return calibration.outsider(head.statistics, compare(head, inputs))
 
 
 def _parts(inputs: Summaries) -> jax.Array:
@@ -136,7 +140,7 @@ def _joined(parts: jax.Array) -> jax.Array:
     return (parts * jnp.sqrt(weights / weights.sum())[:, None]).reshape(len(parts), -1)
 
 
-def _shrinking(residuals: jax.Array) -> jax.Array:
+def _metric_factor(residuals: jax.Array) -> jax.Array:
     """The metric, which is the inverse of `I + scatter / _RIDGE`, in the smaller of two forms.
 
     It is `F.T @ F` if F is square, and otherwise `I - F.T @ F`, by Woodbury's identity.
@@ -149,12 +153,12 @@ def _shrinking(residuals: jax.Array) -> jax.Array:
     return linalg.solve_lower(linalg.cholesky(eye + residuals.T @ residuals / _RIDGE), eye)
 
 
-def _shrunk(x: jax.Array, factor: jax.Array) -> jax.Array:
+def _apply_metric(x: jax.Array, factor: jax.Array) -> jax.Array:
     product = (x @ factor.T) @ factor
     return x - product if len(factor) < x.shape[1] else product
 
 
-def _held_out(
+def _leave_one_out_cosines(
     rows: jax.Array,
     residuals: jax.Array,
     shifts: jax.Array,
@@ -171,7 +175,7 @@ def _held_out(
     The scatter loses a multiple of r's square, which the Sherman-Morrison formula undoes. Below,
     two letters stand for the product of those vectors in the metric.
     """
-    x, r, d = (_shrunk(vectors, factor) for vectors in (rows, residuals, shifts))
+    x, r, d = (_apply_metric(vectors, factor) for vectors in (rows, residuals, shifts))
     pairs = (x, rows), (x, residuals), (x, shifts), (r, residuals), (r, shifts), (d, shifts)
     xx, xr, xd, rr, rd, dd = (jnp.sum(a * b, 1, keepdims=True) for a, b in pairs)
     xm, rm, dm = (vectors @ prototypes.T for vectors in (rows, residuals, shifts))

@@ -56,7 +56,9 @@ class LeaveOneOut(NamedTuple):
             f"Left out in turn, {self.right:,} of {counted(self.tested, 'example')} got their own "
             f"label: {self.accuracy:.0%} (95% interval {low:.0%} to {high:.0%})."
         )
-        return text + f" Untested, with one example: {some(self.untested)}." * bool(self.untested)
+        if self.untested:
+            text += f" Untested, with one example: {some(self.untested)}."
+        return text
 
 
 def leave_one_out(

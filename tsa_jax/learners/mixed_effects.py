@@ -94,7 +94,7 @@ def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool 
             z, cholesky, evidence = _gaussian(prior, design, rows, _noise(params, hidden))
         adapted = {**params, "mean": params["mean"] + basis @ z}
         if by_inputs:
-            adapted["center"], fit = _look(params, rows)
+            adapted["center"], fit = _input_evidence(params, rows)
             evidence += fit
         return Adapted(adapted, _Posterior(cholesky, evidence, stats))
 
@@ -149,7 +149,7 @@ def _cleared(batch: Batch | Padded) -> Padded:
     return Padded(padding.blank(batch.inputs, mask), padding.blank(batch.targets, mask), mask)
 
 
-def _look(params: PyTree, rows: Padded) -> tuple[jax.Array, jax.Array]:
+def _input_evidence(params: PyTree, rows: Padded) -> tuple[jax.Array, jax.Array]:
     """The level and spread of each input, and their log density: broad if the rows are few."""
     squashed, count = jnp.tanh(rows.inputs), rows.mask.sum()
     summary = padding.mean_of_rows(jnp.hstack([squashed, jnp.square(squashed)]), rows.mask)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
 from tsa_jax.clustering.consistency import Routed
-from tsa_jax.clustering.routes import SoftRoute, count_rows, log_share
+from tsa_jax.clustering.routes import SoftRoute, count_real_rows, log_share
 from tsa_jax.core.distributions import Predictive, Probabilistic
 from tsa_jax.core.losses import MASKED_LOGIT, outputs_on
 from tsa_jax.core.types import (
@@ -73,8 +73,8 @@ def tsa(base: Learner, route: Route) -> Learner:
 
     if isinstance(route, SoftRoute):
         return _mixture(base._replace(init=init), route)
-    knows = isinstance(base.predict, Probabilistic)
-    answer: Callable[..., PyTree] = Probabilistic(distribution) if knows else predict
+    is_probabilistic = isinstance(base.predict, Probabilistic)
+    answer: Callable[..., PyTree] = Probabilistic(distribution) if is_probabilistic else predict
     return Learner(init, Routed(adapt, route), loss, answer)
 
 
@@ -95,7 +95,10 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
         else:
             log_weights = route.log_weights(params, key, task.support)
         losses, metrics = jax.vmap(base.loss, (0, None, None))(params.initializations, key, task)
-        rows = jnp.maximum(count_rows(task.query) + route.joint * count_rows(task.support), 1)
+        rows = count_real_rows(task.query)
+        if route.joint:
+            rows += count_real_rows(task.support)
+        rows = jnp.maximum(rows, 1)
         metrics = jax.tree.map(lambda x: _weighted_sum(jnp.exp(log_weights), x), metrics)
         return -logsumexp(log_weights - rows * losses) / rows, metrics
 
@@ -121,8 +124,8 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
         )
 
     loss = likelihood if route.bayesian else shared_loss
-    knows = isinstance(base.predict, Probabilistic)
-    answer: Callable[..., PyTree] = Probabilistic(distribution) if knows else predict
+    is_probabilistic = isinstance(base.predict, Probabilistic)
+    answer: Callable[..., PyTree] = Probabilistic(distribution) if is_probabilistic else predict
     return Learner(base.init, Routed(adapt, route), loss, answer)
 
 

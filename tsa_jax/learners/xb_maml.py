@@ -17,7 +17,7 @@ from tsa_jax.learners.heads import builder, maml_with_head
 from tsa_jax.learners.method import CONV_NET, Method
 
 # The drift is looked at this often in `patience` steps, and must rise this much more than it falls.
-_LOOKS, _RISES = 20, 17
+_CHECKS, _RISES = 20, 17
 
 
 class Growth(NamedTuple):
@@ -135,7 +135,7 @@ def xb_maml(
         return task_loss + orthogonality * overlap, metrics | own
 
     def post_update(before: PyTree, after: PyTree, metrics: Metrics) -> PyTree:
-        growth = _watch(Growth(**before["growth"]), metrics["drift"], patience)
+        growth = _track_drift(Growth(**before["growth"]), metrics["drift"], patience)
         after = {**after, "growth": growth._asdict()}
         bases, _, count = _bases(after)
 
@@ -175,14 +175,14 @@ def _begin(count: jax.Array) -> Growth:
     return Growth(count, *[jnp.zeros_like(count)] * 4)
 
 
-def _watch(growth: Growth, drift: jax.Array, patience: int) -> Growth:
+def _track_drift(growth: Growth, drift: jax.Array, patience: int) -> Growth:
     """The mean is over about `patience / 2` steps, and is not looked at until it has as many."""
     age, memory = growth.age + 1, max(patience // 2, 1)
     mean = growth.drift + (drift - growth.drift) / jnp.minimum(age, memory)
-    look = age % max(patience // _LOOKS, 1) == 0
+    check = age % max(patience // _CHECKS, 1) == 0
     rises = jnp.maximum(growth.rises + jnp.where(mean > growth.seen, 1, -1), 0)
-    rises = jnp.where(look & (age > memory), rises, growth.rises)
-    return Growth(growth.count, age, mean, jnp.where(look, mean, growth.seen), rises)
+    rises = jnp.where(check & (age > memory), rises, growth.rises)
+    return Growth(growth.count, age, mean, jnp.where(check, mean, growth.seen), rises)
 
 
 def _paper(run: PartialConfig) -> dict[str, Any]:

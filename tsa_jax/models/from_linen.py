@@ -24,7 +24,7 @@ from tsa_jax.core.arguments import named_by, switches
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.cpu import flax_convolution
-from tsa_jax.models.layers import MOMENTS, counted, is_trained, only_rows
+from tsa_jax.models.layers import MOMENTS, is_trained, norm_mask, only_rows
 
 _AVERAGES = "batch_stats"
 _Path = tuple[str, ...]
@@ -58,7 +58,7 @@ def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any
 
     def init(key: jax.Array, inputs: PyTree) -> PyTree:
         network, options = _switched(module, training=False)
-        with _steered(False, lambda path, asked: False):
+        with _intercepted(False, lambda path, asked: False):
             call = _call_with_flags(last_norm=last_norm)
             return network.init(key, inputs, method=call, **options).get("params", {})
 
@@ -85,7 +85,7 @@ def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any
         # Flax draws from "params" for any stream that it was not given.
         rngs = {} if key is None else {"dropout": key, "params": jax.random.fold_in(key, 1)}
         network, options = _switched(module, training=key is not None)
-        with only_rows(mask) as mask_key, _steered(key is not None, is_fixed), _explained():
+        with only_rows(mask) as mask_key, _intercepted(key is not None, is_fixed), _explained():
             call = _call_with_flags(training=key is not None, mask=mask_key, last_norm=last_norm)
             outputs, left = network.apply(
                 variables, inputs, rngs=rngs, mutable=mutable, method=call, **options
@@ -121,7 +121,7 @@ def _switched(module: nn.Module, training: bool) -> tuple[nn.Module, dict[str, A
     return module.clone(**fields) if fields else module, options
 
 
-def _steered(training: bool, is_fixed: Callable[[_Path, bool], bool]) -> Any:
+def _intercepted(training: bool, is_fixed: Callable[[_Path, bool], bool]) -> Any:
     """A context in which Flax's batch norms, and layers that can be `deterministic`, obey."""
 
     def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
@@ -142,7 +142,9 @@ def _steered(training: bool, is_fixed: Callable[[_Path, bool], bool]) -> Any:
         if is_norm:
             value, fields["momentum"] = is_fixed(layer.path, asked), 0.0
             if not value:
-                bound.arguments["mask"] = counted(bound.arguments["x"], bound.arguments.get("mask"))
+                bound.arguments["mask"] = norm_mask(
+                    bound.arguments["x"], bound.arguments.get("mask")
+                )
         else:
             value = not training or (False if asked is None else asked)
         (fields if argument is None else bound.arguments)[name] = value

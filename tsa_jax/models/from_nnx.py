@@ -18,7 +18,7 @@ from tsa_jax.core.arguments import named_by, parameters, switches
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.cpu import flax_convolution
-from tsa_jax.models.layers import counted, is_trained, only_rows
+from tsa_jax.models.layers import is_trained, norm_mask, only_rows
 
 
 def parameters_of(given: Any) -> PyTree:
@@ -116,7 +116,10 @@ class _StatelessNorm(nnx.BatchNorm):
     def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
         if not self.use_running_average and use_running_average not in self.keeps:
             axes = tuple(i for i in range(x.ndim) if i != self.axis % x.ndim)
-            wide, where = jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32)), counted(x, mask)
+            wide, where = (
+                jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32)),
+                norm_mask(x, mask),
+            )
             self.mean.set_value(wide.mean(axes, where=where))
             self.var.set_value(wide.var(axes, where=where))
         return super().__call__(x, True)

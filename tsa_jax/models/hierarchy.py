@@ -37,7 +37,7 @@ class TaskGate(nn.Module):
         root, _ = SoftHierarchy(self.clusters, self.spread, name="hierarchy")(code)
         draw = nn.initializers.zeros if self.neutral else nn.initializers.glorot_uniform()
         opening = nn.Dense(size, kernel_init=draw, name="opening")
-        gate = (1 + self.neutral) * nn.sigmoid(opening(jnp.concatenate([code, root])))
+        gate = (2 if self.neutral else 1) * nn.sigmoid(opening(jnp.concatenate([code, root])))
         return gate, mean_of_rows(jnp.square(rebuilt - examples), support.mask).mean()
 
 

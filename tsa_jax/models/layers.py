@@ -91,7 +91,7 @@ class ConvBlock(nn.Module):
         sign = jnp.where(scale < 0, -1, 1) if self.scale else 1
         x, kernel = x.astype(dtype), (sign * kernel).astype(dtype)
         if form == "cpu" and pool and first_block.suits(x.shape, self.filters):
-            mean, var = _moments(self, lambda: first_block.moments(x, kernel, counted(x)), sign)
+            mean, var = _moments(self, lambda: first_block.moments(x, kernel, norm_mask(x)), sign)
             y = first_block.pooled(x, kernel)
         else:
             y = convolve(x, kernel, form)
@@ -131,7 +131,7 @@ def only_rows(mask: Array) -> Iterator[object]:
         _MASK.reset(token)
 
 
-def counted(x: jax.Array, mask: Array = None) -> Array:
+def norm_mask(x: jax.Array, mask: Array = None) -> Array:
     """Which entries of `x` batch norm counts, within the layer's own `mask`; None if all."""
     rows = _MASK.get()
     if rows is None:
@@ -184,7 +184,7 @@ def _moments(
 
 def _mean_and_variance(x: jax.Array, form: str) -> tuple[jax.Array, jax.Array]:
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    axes, mask = tuple(range(x.ndim - 1)), counted(x)
+    axes, mask = tuple(range(x.ndim - 1)), norm_mask(x)
     count: Any = x.size // x.shape[-1]
     if mask is not None:
         count = count // len(x) * jnp.maximum(mask.sum(), 1)

@@ -38,12 +38,12 @@ class MLP(nn.Module):
         for i, width in enumerate(self.hidden):
             layer = nn.Dense(width, dtype=self.dtype, name=f"layer{i}")
             if i == 0 and self.spread and self.is_initializing():
-                _spread_bends(layer, x, self.spread)
+                _spread_biases(layer, x, self.spread)
             x = {"relu": nn.relu, "tanh": nn.tanh}[self.activation](layer(x))
         return _head(_widen(x), self.outputs)
 
 
-def _spread_bends(layer: nn.Dense, inputs: jax.Array, spread: float) -> None:
+def _spread_biases(layer: nn.Dense, inputs: jax.Array, spread: float) -> None:
     layer(inputs)  # Draws the kernel.
     lengths = jnp.linalg.norm(layer.get_variable("params", "kernel"), axis=0)
     layer.put_variable("params", "bias", lengths * jnp.linspace(-spread, spread, len(lengths)))

@@ -73,9 +73,8 @@ def _estimates(parts: Sequence[Record], same_tasks: bool) -> Record:
         values = [part[key] for part in parts]
         if isinstance(value, Mapping):
             found |= {key: inner} if (inner := _estimates(values, same_tasks)) else {}
-        elif (
-            key == "kind" and "difference" in parts[0] and len(set(values)) == 1
-        ):  # That of a control.
+        elif key == "kind" and "difference" in parts[0] and len(set(values)) == 1:
+            # A control keeps its kind, if every seed has the same one.
             found[key] = value
         elif isinstance(value, float | int) and interval_key(key) in parts[0]:
             intervals = [part[interval_key(key)] for part in parts]

@@ -62,7 +62,7 @@ _LONGEST_NAME = 32
 
 
 def look(role: str) -> tuple[str, str]:
-    """The colour and the marker of a run's `METHOD`, or of a rival by its name in the results."""
+    """The colour and the marker of a run's `METHOD`, or of a baseline by its name in the results."""
     return _ROLES.get(role, (GREY, "o"))
 
 
@@ -147,7 +147,7 @@ def text(name: object) -> str:
 def legend(axes: Axes, entries: Sequence[tuple[Any, ...]], **options: Any) -> None:
     """`entries` are pairs of a name and a line."""
     # Matplotlib leaves out labels that start with an underscore.
-    labels = [" " * name.startswith("_") + text(name) for name, _ in entries]
+    labels = [f" {text(name)}" if name.startswith("_") else text(name) for name, _ in entries]
     axes.legend([line for _, line in entries], labels, **options)
 
 

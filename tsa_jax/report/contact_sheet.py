@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import counted
 from tsa_jax.data.images.image_files import open_image
 from tsa_jax.learners.leave_one_out import LeaveOneOut
 from tsa_jax.report.markup import escape
@@ -46,7 +47,7 @@ def contact_sheet(
     With `check`, the examples that look mislabelled come before them.
     """
     count = len(answers)
-    title = f"{count:,} image{'s' * (count != 1)} labelled by tsa-jax"
+    title = f"{counted(count, 'image')} labelled by tsa-jax"
     page = [
         _START,
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -74,12 +75,14 @@ def contact_sheet(
 def _tally(labels: Sequence[str], limit: int = 20) -> str:
     names, counts = np.unique(labels, return_counts=True)
     parts = [f"{names[i]}: {counts[i]:,}" for i in np.argsort(-counts, kind="stable")[:limit]]
-    return " · ".join(parts) + " · …" * (len(names) > limit)
+    if len(names) > limit:
+        parts.append("…")
+    return " · ".join(parts)
 
 
 def _card(name: str, sure: float, lines: Sequence[tuple[str, float | None]]) -> str:
     answers = "".join(
-        f'<div class="answer{" first" * (i == 0)}"><span>{escape(label)}</span>'
+        f'<div class="answer{" first" if i == 0 else ""}"><span>{escape(label)}</span>'
         f"<span>{'' if probability is None else f'{probability:.0%}'}</span></div>"
         for i, (label, probability) in enumerate(lines)
     )

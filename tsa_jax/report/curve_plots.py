@@ -14,7 +14,7 @@ from tsa_jax.data.curves import X_RANGE, RegressionTasks
 from tsa_jax.report import canvas, cluster_plots, plots, score_plots, seed_groups, tables
 from tsa_jax.report.across_seeds import first_seed
 from tsa_jax.report.canvas import Panel
-from tsa_jax.report.runs import Results, Run, method_name, printable, rival_name
+from tsa_jax.report.runs import Results, Run, baseline_name, method_name, printable
 
 _FITS_A_ROW, _MOST_GROUPS, _CURVES_A_GROUP, _MOST_DIFFERENCES = 3, 6, 30, 8
 
@@ -65,7 +65,8 @@ def _picture(runs: Sequence[Run]) -> bytes:
             [functools.partial(score_plots.model_scores, models)],
             max(len(models), 2 * len(found)),
         )
-        scores += [functools.partial(score_plots.run_differences, found)] * bool(found)
+        if found:
+            scores.append(functools.partial(score_plots.run_differences, found))
     return canvas.png([scores + usage[:1], *rows], _title(runs, bool(drawn)), lines)
 
 
@@ -74,12 +75,10 @@ def _title(runs: Sequence[Run], fitted: bool) -> list[str]:
     subject = some(run.name for run in runs)
     detail = "Fits and clusters" if fitted else "Clusters"
     titles = [plots.title(subject, run.results, detail) for run in runs]
-    task, scope = zip(*titles, strict=True)
+    task, note = zip(*titles, strict=True)
     return [
         task[0] if len(set(task)) == 1 else f"{subject}, on different tasks",
-        scope[0]
-        if len(set(scope)) == 1
-        else "Means with 95% intervals, also over seeds if several.",
+        note[0] if len(set(note)) == 1 else "Means with 95% intervals, also over seeds if several.",
     ]
 
 
@@ -89,7 +88,7 @@ def _models(runs: Sequence[Run]) -> list[_Model]:
     for name, results, _ in runs:
         parts = {printable(name): results}
         if control := results.get("control"):
-            parts[f"{printable(name)}'s {rival_name('control', control).lower()}"] = control
+            parts[f"{printable(name)}'s {baseline_name('control', control).lower()}"] = control
         models += [_Model(k, results, x, next(colours, canvas.GREY)) for k, x in parts.items()]
     return models
 

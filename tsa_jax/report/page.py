@@ -15,12 +15,12 @@ from tsa_jax.report.runs import (
     Results,
     Run,
     adapter_sizes,
+    baseline_name,
     budget,
-    domain_rivals,
+    domain_baselines,
     load_runs,
     method_name,
     metric_name,
-    rival_name,
     task_name,
 )
 from tsa_jax.version import VERSION
@@ -120,9 +120,9 @@ def _with_sources(table: Table) -> Iterator[str]:
 def _results_section(runs: Sequence[Run]) -> Iterator[str]:
     yield '<h2 id="results">Results</h2>'
     controls = dict.fromkeys(
-        f" {rival_name(name, part)}: {CONTROLS[part['kind']]}."
+        f" {baseline_name(name, part)}: {CONTROLS[part['kind']]}."
         for run in runs
-        for name, part in domain_rivals(run.results).items()
+        for name, part in domain_baselines(run.results).items()
         if "kind" in part
     )
     yield (

@@ -18,7 +18,7 @@ def overview(results: Results) -> bytes:
     rows = [row for row in (list(score_panels(results).values()), clusters) if row]
     if len(rows[0]) == 1:
         rows = [rows[0] + clusters]
-    heading = title(method_name(results["method"]), results, "Clusters" * bool(clusters))
+    heading = title(method_name(results["method"]), results, "Clusters" if clusters else "")
     return png(rows, heading, score_plots.line_count(results))
 
 
@@ -36,18 +36,20 @@ def title(subject: str, results: Results, of_one_seed: str = "") -> list[str]:
     else:
         data = some(results["by_domain"], 8)
         count = f"{results['episodes']:,} {split} episodes"
-        count += " a domain" * (len(results["by_domain"]) > 1)
-    scope = f"Means of {count}, with 95% intervals."
+        if len(results["by_domain"]) > 1:
+            count += " a domain"
+    note = f"Means of {count}, with 95% intervals."
     if len(seeds) > 1:
-        scope = f"Means of {len(seeds)} seeds, each on {count}, with 95% intervals over both."
-        scope += f" {of_one_seed} are those of seed {seeds[0]}." * bool(of_one_seed)
-    return [f"{subject} on {data}: {task_with_mode(results)}", scope]
+        note = f"Means of {len(seeds)} seeds, each on {count}, with 95% intervals over both."
+        if of_one_seed:
+            note += f" {of_one_seed} are those of seed {seeds[0]}."
+    return [f"{subject} on {data}: {task_with_mode(results)}", note]
 
 
 def score_panels(results: Results) -> dict[str, Panel]:
-    """The scores, and the paired differences if the run has rivals."""
+    """The scores, and the paired differences if the run has baselines."""
     panels: dict[str, Panel] = {"Scores": functools.partial(score_plots.own_scores, results)}
-    if score_plots.rivals_of(results):
+    if score_plots.baselines_of(results):
         panels["Paired differences"] = functools.partial(score_plots.own_differences, results)
     return panels
 
@@ -55,6 +57,6 @@ def score_panels(results: Results) -> dict[str, Panel]:
 def run_panels(run: Run) -> dict[str, Panel]:
     """Every panel that the report shows under a run's tables, by description."""
     panels = learning_panels(run)
-    if "table" in run.results and score_plots.rivals_of(run.results):
-        panels["Differences from the rivals"] = score_panels(run.results)["Paired differences"]
+    if "table" in run.results and score_plots.baselines_of(run.results):
+        panels["Differences from the baselines"] = score_panels(run.results)["Paired differences"]
     return panels | cluster_panels(run.results) | inner_panels(run.results)

@@ -23,7 +23,7 @@ def describe_programs(found: Record) -> str:
     done = "Compiled" if found["compiled"] else "Lowered, but not compiled,"
     each = amount(found["device_memory_bytes"], "B")
     title = f"{done} for {found['topology']}: {found['devices']} x {each}. One step on one device:"
-    note = ["", "* The compiler counts each loop's body once."] * found["compiled"]
+    note = ["", "* The compiler counts each loop's body once."] if found["compiled"] else []
     return "\n".join([title, "", *lines, *note])
 
 

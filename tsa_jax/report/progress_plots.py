@@ -39,7 +39,8 @@ def _stage_and_model(phase: str) -> tuple[str, str]:
     for first, stage in _FIRST.items():
         if phase.endswith(first):
             return stage, phase.removesuffix(f"_{first}")
-    return _LATER[not phase.endswith("_warm")], phase.removesuffix("_warm")
+    supervised, meta = _LATER
+    return supervised if phase.endswith("_warm") else meta, phase.removesuffix("_warm")
 
 
 def inner_panels(results: Results) -> dict[str, Panel]:

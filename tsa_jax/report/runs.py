@@ -83,12 +83,13 @@ def method_name(method: str) -> str:
     return ("" if base == method else "TSA-") + (METHODS[base].title if base in METHODS else base)
 
 
-def rival_name(name: str, rival: Results) -> str:
+def baseline_name(name: str, baseline: Results) -> str:
     """What to call a control or a baseline, given its name in the results."""
     if name == "control":
-        return "Control" + f" ({rival.get('kind')})" * (rival.get("kind", "single") != "single")
-    if "kind" in rival:
-        return f"Control ({rival['kind']})"
+        kind = baseline.get("kind", "single")
+        return "Control" if kind == "single" else f"Control ({kind})"
+    if "kind" in baseline:
+        return f"Control ({baseline['kind']})"
     return "Frozen network" if name == "frozen" else name
 
 
@@ -122,7 +123,7 @@ def task_with_mode(results: Results) -> str:
         return (
             f"{task}, {'transductive' if mode == 'transductive' else 'inductive'} (bn_mode={mode})"
         )
-    return task + " regression" * ("task" not in results)
+    return task if "task" in results else f"{task} regression"
 
 
 def budget(results: Results) -> str:
@@ -141,10 +142,12 @@ def budget(results: Results) -> str:
     return " + ".join(phases)
 
 
-def domain_rivals(results: Results) -> dict[str, Results]:
+def domain_baselines(results: Results) -> dict[str, Results]:
     """The control and the baselines that were scored on each domain's episodes, by name."""
     found = {"control": results.get("control"), **results.get("baselines", {})}
-    return {name: rival for name, rival in found.items() if rival and "by_domain" in rival}
+    return {
+        name: baseline for name, baseline in found.items() if baseline and "by_domain" in baseline
+    }
 
 
 def adapter_sizes(results: Results) -> str:

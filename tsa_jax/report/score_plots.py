@@ -14,12 +14,12 @@ from tsa_jax.report.across_seeds import each_seed, first_seed
 from tsa_jax.report.runs import (
     Results,
     Run,
-    domain_rivals,
+    baseline_name,
+    domain_baselines,
     higher_is_better,
     method_name,
     metric_name,
     metric_scale,
-    rival_name,
     task_name,
 )
 
@@ -37,23 +37,23 @@ class Point(NamedTuple):
     series: str = ""
 
 
-def rivals_of(results: Results) -> dict[str, Results]:
+def baselines_of(results: Results) -> dict[str, Results]:
     """All that a run was compared with on its own episodes, by name."""
     on_a_table = "table" in first_seed(results)
-    return table_tasks.rivals(results) if on_a_table else domain_rivals(results)
+    return table_tasks.ranked_baselines(results) if on_a_table else domain_baselines(results)
 
 
 def line_count(results: Results) -> int:
     """How many lines of figures `own_scores` has."""
-    return len(_domains(results)) * (1 + len(rivals_of(results)))
+    return len(_domains(results)) * (1 + len(baselines_of(results)))
 
 
 def own_scores(results: Results, axes: Axes) -> None:
-    """A run's score and its rivals', overall and on each domain."""
-    models = {canvas.METHOD: results} | rivals_of(results)
-    names = {role: rival_name(role, part) for role, part in models.items()}
+    """A run's score and its baselines', overall and on each domain."""
+    models = {canvas.METHOD: results} | baselines_of(results)
+    names = {role: baseline_name(role, part) for role, part in models.items()}
     names[canvas.METHOD] = method_name(results["method"])
-    if "table" in first_seed(results):  # It has one domain, and many rivals.
+    if "table" in first_seed(results):  # It has one domain, and many baselines.
         rows = [(names[role], results, part, canvas.look(role)[0]) for role, part in models.items()]
         return model_scores(rows, axes)
     domains = _domains(results)
@@ -67,21 +67,25 @@ def own_scores(results: Results, axes: Axes) -> None:
 
 
 def own_differences(results: Results, axes: Axes) -> None:
-    """A run minus each of its rivals, overall and on each domain."""
-    rivals, domains = rivals_of(results), _domains(results)
+    """A run minus each of its baselines, overall and on each domain."""
+    baselines, domains = baselines_of(results), _domains(results)
     if "table" in first_seed(results):
-        labels = [rival_name(role, part) for role, part in rivals.items()]
-        points = [Point(i, *_gap(part), "black") for i, part in enumerate(rivals.values())]
+        labels = [baseline_name(role, part) for role, part in baselines.items()]
+        points = [Point(i, *_gap(part), "black") for i, part in enumerate(baselines.values())]
     else:
         labels = list(domains)
         points = [
             Point(
-                row, *_gap(_within(part, x)), "black", canvas.look(role)[1], rival_name(role, part)
+                row,
+                *_gap(_within(part, x)),
+                "black",
+                canvas.look(role)[1],
+                baseline_name(role, part),
             )
-            for role, part in rivals.items()
+            for role, part in baselines.items()
             for row, x in enumerate(domains.values())
         ]
-    only = rival_name(*next(iter(rivals.items()))) if len(rivals) == 1 else "each rival"
+    only = baseline_name(*next(iter(baselines.items()))) if len(baselines) == 1 else "each baseline"
     _differences(axes, labels, points, results)
     axes.set_title(f"{canvas.text(method_name(results['method']))} − {canvas.text(only.lower())}")
 

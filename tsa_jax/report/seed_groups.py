@@ -8,7 +8,14 @@ from tsa_jax.io.seed_folders import folder_name
 from tsa_jax.report import across_seeds
 from tsa_jax.report.across_seeds import each_seed, seed_of
 from tsa_jax.report.markup import Table
-from tsa_jax.report.runs import Results, Run, domain_rivals, method_name, metric_name, rival_name
+from tsa_jax.report.runs import (
+    Results,
+    Run,
+    baseline_name,
+    domain_baselines,
+    method_name,
+    metric_name,
+)
 from tsa_jax.report.tables import score
 
 
@@ -48,20 +55,23 @@ def settings_table(groups: Sequence[Run]) -> Table:
         for name in across_seeds.differences([run.results for run in groups])
     ]
     seeds = [", ".join(each_seed(run.results)).replace("None", "n/a") for run in groups]
-    rows += [["seeds", *seeds]] * (len(set(seeds)) > 1)
+    if len(set(seeds)) > 1:
+        rows.append(["seeds", *seeds])
     return Table(["Setting", *(run.name for run in groups)], rows)
 
 
 def seeds_table(results: Results) -> Table:
     """Each seed's score and paired differences, and then their means."""
-    metric, rivals, rows = results["metric"], domain_rivals(results), []
+    metric, baselines, rows = results["metric"], domain_baselines(results), []
     for name, one in [*each_seed(results).items(), ("mean", results)]:
         rows.append([name, score(metric, one["mean"], one["ci95"])])
-        for theirs in map(domain_rivals(one).__getitem__, rivals):
+        for theirs in map(domain_baselines(one).__getitem__, baselines):
             rows[-1] += [
                 score(metric, theirs["mean"], theirs["ci95"]),
                 score(metric, theirs["difference"], theirs["difference_ci95"], signed=True),
             ]
     header = ["Seed", f"{method_name(results['method'])}, {metric_name(metric)}"]
-    header += [cell for item in rivals.items() for cell in (rival_name(*item), "Paired difference")]
+    header += [
+        cell for item in baselines.items() for cell in (baseline_name(*item), "Paired difference")
+    ]
     return Table(header, rows, numbers=len(header) - 1)

@@ -9,7 +9,7 @@ from tsa_jax.report.across_seeds import first_seed
 from tsa_jax.report.runs import (
     CONTROLS,
     adapter_sizes,
-    domain_rivals,
+    domain_baselines,
     higher_is_better,
     metric_name,
     task_with_mode,
@@ -53,18 +53,20 @@ def _of_seeds(results: Record) -> list[str]:
         f"The mean of {len(results['seeds'])} seeds, with its interval over {counted} and seeds:"
     ]
     if on_a_table:
-        scores = table_tasks.rivals_table(results)
+        scores = table_tasks.baselines_table(results)
         lines += [line.rstrip() for line in _aligned([scores.header, *scores.rows], "   ")]
         lines += ["", table_tasks.winner(results)] if "baselines" in results else []
     else:
         lines += _table(results)
     lines += ["", _coverage(results)] if "coverage90" in results else []
-    return lines + ["", _against_control(results)] * bool(first.get("usage"))
+    if first.get("usage"):
+        lines += ["", _against_control(results)]
+    return lines
 
 
 def _of_a_table(config: Record, results: Record) -> list[str]:
-    heading = f"{results['method']}: {results['task']}. {table_tasks.scope(results)}"
-    scores = table_tasks.rivals_table(results)
+    heading = f"{results['method']}: {results['task']}. {table_tasks.interval_note(results)}"
+    scores = table_tasks.baselines_table(results)
     lines = [heading, _budget(config, results), *_speed(results), ""]
     lines += _aligned([scores.header, *scores.rows], "   ")
     lines = [*(line.rstrip() for line in lines), "", *table_tasks.findings(results)]
@@ -97,15 +99,19 @@ def _budget(config: Record, results: Record) -> str:
     if "steps" not in config:
         return "Budget: not recorded"
     warm, clustered = config["warm_steps"], config.get("cluster_warm_steps", 0)
-    parts = [f"{warm:,} supervised"] * (warm > 0)
-    parts += [f"{config['steps']:,} meta"]
-    parts += [f"{clustered:,} cluster supervised"] * (clustered > 0)
-    parts += [f"{config['cluster_steps']:,} cluster"] * ("usage" in results)
+    parts = [f"{warm:,} supervised"] if warm > 0 else []
+    parts.append(f"{config['steps']:,} meta")
+    if clustered > 0:
+        parts.append(f"{clustered:,} cluster supervised")
+    if "usage" in results:
+        parts.append(f"{config['cluster_steps']:,} cluster")
     seconds = sum(s for phase, s in results.get("seconds", {}).items() if "control" not in phase)
     took = f", {seconds / 60:.1f} minutes" if seconds else ""
     if took and (count := results.get("devices")):
-        took += f" on {count} {results['backend'].upper()} device{'s' * (count > 1)}"
-        took += f" of {results['processes']} hosts" * (results["processes"] > 1)
+        devices = "devices" if count > 1 else "device"
+        took += f" on {count} {results['backend'].upper()} {devices}"
+        if results["processes"] > 1:
+            took += f" of {results['processes']} hosts"
     return f"Budget: {' + '.join(parts)} steps{took} (preset {config['preset']})"
 
 
@@ -115,7 +121,7 @@ def _speed(results: Record) -> list[str]:
     rates = {phase.replace("_", " "): x["steps_per_second"] for phase, x in speed.items()}
     each = (f"{name} {x:,.0f}" if x >= 100 else f"{name} {x:.3g}" for name, x in rates.items())
     waiting = max(x["waiting_for_input"] for x in speed.values())
-    most = "at most " * (len(speed) > 1)
+    most = "at most " if len(speed) > 1 else ""
     return [f"Steps a second: {', '.join(each)} ({most}{waiting:.0%} waiting for input)"]
 
 
@@ -126,14 +132,14 @@ def _number(results: Record, mean: float, ci95: float, sign: str = "") -> str:
 
 
 def _table(results: Record) -> list[str]:
-    others = domain_rivals(results)
+    others = domain_baselines(results)
     title = "Accuracy %" if results["metric"] == "accuracy" else metric_name(results["metric"])
     rows = [[f"{title}, 95% interval", results["method"]]]
     rows[0] += [cell for name in others for cell in (name, "paired difference")]
     entries = [("all", results, list(others.values()))]
     if len(results["by_domain"]) > 1:
         entries += [
-            (f"  {name}", ours, [rival["by_domain"][name] for rival in others.values()])
+            (f"  {name}", ours, [baseline["by_domain"][name] for baseline in others.values()])
             for name, ours in results["by_domain"].items()
         ]
     for name, ours, each in entries:
@@ -170,11 +176,14 @@ def _structure(results: Record) -> list[str]:
     clustering, usage = results.get("clustering"), results["usage"]
     if results["config"].get("prune"):
         kept = len(next(iter(usage.values())))
-        lines = [f"Validation kept {kept} cluster{'s' * (kept > 1)}; more did no better."]
-        lines = (
-            lines if kept != results["config"]["clusters"] else ["Validation kept all clusters."]
-        )
-        return lines + [_own_clusters(usage)] * (min(kept, len(usage)) > 1)
+        if kept == results["config"]["clusters"]:
+            lines = ["Validation kept all clusters."]
+        else:
+            clusters = "clusters" if kept > 1 else "cluster"
+            lines = [f"Validation kept {kept} {clusters}; more did no better."]
+        if min(kept, len(usage)) > 1:
+            lines.append(_own_clusters(usage))
+        return lines
     if not clustering:
         return []
     if not clustering["separation"]:
@@ -206,8 +215,8 @@ def _against_control(results: Record) -> str:
     others = [x for x in results.get("baselines", {}).values() if "kind" in x]
     control = min([results["control"], *others], key=lambda x: sign * x["difference"])
     gain, kind = sign * control["difference"], control.get("kind")
-    which = f"\nThat control is `{kind}`{', the best of those trained' * bool(others)}: "
-    which = which + f"{CONTROLS[kind]}." if kind else ""
+    best = ", the best of those trained" if others else ""
+    which = f"\nThat control is `{kind}`{best}: {CONTROLS[kind]}." if kind else ""
     if abs(gain) <= control["difference_ci95"]:
         return (
             f"Clustering made no measurable difference: the control is within the interval.{which}"

@@ -9,28 +9,28 @@ _FIRM = 0.75  # A task that went to its cluster in fewer of its episodes is mark
 _ONE_GROUP = "In the model that the run keeps, all tasks share one initialization."
 
 
-def scope(results: Results) -> str:
+def interval_note(results: Results) -> str:
     """What was scored, and what the intervals count."""
     table = results["table"]
     how = f"by {table['folds']}-fold cross-validation" if table["folds"] > 1 else "held out"
     return f"Intervals count {len(table['tasks']):,} {results['split']} tasks, {how}."
 
 
-def rivals(results: Results) -> dict[str, Results]:
-    """The control and the simple rivals, the best first."""
+def ranked_baselines(results: Results) -> dict[str, Results]:
+    """The control and the simple baselines, the best first."""
     found = results.get("baselines", {})
     found = found | {"control": results["control"]} if "control" in results else found
     best = sorted(found, key=lambda name: found[name]["mean"], reverse=higher_is_better(results))
     return {name: found[name] for name in best}
 
 
-def rivals_table(results: Results) -> Table:
-    """The method and each rival, with their difference task by task."""
+def baselines_table(results: Results) -> Table:
+    """The method and each baseline, with their difference task by task."""
     metric = results["metric"]
     rows = [[results["method"], score(metric, results["mean"], results["ci95"]), ""]]
-    for name, rival in rivals(results).items():
-        lead = score(metric, rival["difference"], rival["difference_ci95"], signed=True)
-        rows.append([name, score(metric, rival["mean"], rival["ci95"]), lead])
+    for name, baseline in ranked_baselines(results).items():
+        lead = score(metric, baseline["difference"], baseline["difference_ci95"], signed=True)
+        rows.append([name, score(metric, baseline["mean"], baseline["ci95"]), lead])
     return Table(["With 95% intervals", metric_name(metric), "method − this"], rows, numbers=2)
 
 
@@ -40,7 +40,7 @@ def findings(results: Results) -> list[str]:
     if "coverage90" in results:
         lines.append(f"The 90% intervals held {results['coverage90']:.1%} of the targets.")
     if single := results["table"].get("clusters", []).count(1):
-        where = f" in {single} of the folds" * (results["table"]["folds"] > 1)
+        where = f" in {single} of the folds" if results["table"]["folds"] > 1 else ""
         lines.append(f"One initialization was kept in place of clusters{where}.")
     return lines
 
@@ -53,8 +53,8 @@ def group_lines(results: Results) -> list[str]:
 
 def html(results: Results) -> list[str]:
     """The report's paragraphs and tables. A page is made to be shared, so it names no task."""
-    text = " ".join([*findings(results), scope(results)])
-    parts = [f"<p>{escape(text)}</p>", rivals_table(results).html()]
+    text = " ".join([*findings(results), interval_note(results)])
+    parts = [f"<p>{escape(text)}</p>", baselines_table(results).html()]
     rows = [
         [str(i), f"{len(group):,}", f"{sum(share < _FIRM for share in group.values()):,}"]
         for i, group in enumerate(results["table"].get("together", ()))
@@ -74,15 +74,15 @@ def html(results: Results) -> list[str]:
 
 
 def winner(results: Results) -> str:
-    """Whether the method beat the best simple rival, by their difference task by task."""
-    name, best = next(item for item in rivals(results).items() if item[0] != "control")
+    """Whether the method beat the best simple baseline, by their difference task by task."""
+    name, best = next(item for item in ranked_baselines(results).items() if item[0] != "control")
     gain = best["difference"] * (1 if higher_is_better(results) else -1)
     ours, margin = results["method"], best["difference_ci95"]
     size = f"by {score(results['metric'], abs(gain), margin)}"
     if gain > margin:
-        return f"{ours} won: it beats the best simple rival, {name}, {size}."
+        return f"{ours} won: it beats the best simple baseline, {name}, {size}."
     if gain < -margin:
-        return f"A simple rival won: {name} beats {ours} {size}."
+        return f"A simple baseline won: {name} beats {ours} {size}."
     ahead, behind = (ours, name) if gain > 0 else (name, ours)
     return f"A tie: {ahead} is ahead of {behind} {size}, which is within the interval."
 
@@ -92,7 +92,7 @@ def _groups(results: Results) -> list[tuple[int, list[str]]]:
 
     def names(group: dict[str, float]) -> list[str]:
         ordered = sorted(group, key=lambda name: (len(name) if name.isdigit() else 0, name))
-        return [printable(name) + "?" * (group[name] < _FIRM) for name in ordered]
+        return [printable(f"{name}?" if group[name] < _FIRM else name) for name in ordered]
 
     groups = results["table"].get("together", ())
     return [(i, names(group)) for i, group in enumerate(groups) if group]

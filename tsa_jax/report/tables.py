@@ -15,13 +15,13 @@ from tsa_jax.report.markup import Table
 from tsa_jax.report.runs import (
     Results,
     Run,
+    baseline_name,
     budget,
-    domain_rivals,
+    domain_baselines,
     higher_is_better,
     method_name,
     metric_name,
     metric_scale,
-    rival_name,
     task_name,
 )
 from tsa_jax.report.seed_intervals import mean_of_seeds, share_tasks
@@ -86,8 +86,12 @@ def _episodes(results: Results) -> tuple[str, str, int] | None:
 def _counted(results: Results, seeds: int | None = None, split: str = "") -> str:
     """`600`, or `3 seeds × 139 test tasks`."""
     one, seeds = first_seed(results), seeds or len(each_seed(results))
-    words = [f"{seeds} seeds ×"] * (seeds > 1) + [f"{len(one['per_episode']):,}"]
-    return " ".join(words + [split] * bool(split) + ["tasks"] * ("table" in one))
+    text = f"{len(one['per_episode']):,}"
+    if seeds > 1:
+        text = f"{seeds} seeds × {text}"
+    if split:
+        text += f" {split}"
+    return f"{text} tasks" if "table" in one else text
 
 
 def results_table(runs: Sequence[Run]) -> Table:
@@ -99,8 +103,8 @@ def results_table(runs: Sequence[Run]) -> Table:
         counted = _counted(results, split=results["split"])
         scored = [(method_name(results["method"]), budget(results), results)]
         base = method_name(results["method"].removeprefix("tsa_"))
-        for role, part in domain_rivals(results).items():
-            title = rival_name(role, part)
+        for role, part in domain_baselines(results).items():
+            title = baseline_name(role, part)
             if role == "frozen":
                 scored.append((title, "0", part))
             else:
@@ -117,23 +121,23 @@ def results_table(runs: Sequence[Run]) -> Table:
 def comparisons(runs: Sequence[Run]) -> list[Comparison]:
     """Each run against its controls, then runs against others that met the same episodes."""
     found: list[Comparison] = []
-    circles: list[list[Run]] = []
+    groups: list[list[Run]] = []
     for run in runs:
-        for role, part in domain_rivals(run.results).items():
-            gap, name = (part["difference"], part["difference_ci95"]), rival_name(role, part)
+        for role, part in domain_baselines(run.results).items():
+            gap, name = (part["difference"], part["difference_ci95"]), baseline_name(role, part)
             found.append(
                 Comparison(
                     run.name, f"its {name.lower()}", run.results, _counted(run.results), *gap
                 )
             )
-        met = (x for x in circles if any(paired_by_seed(run.results, one.results) for one in x))
-        if circle := next(met, None):
-            circle.append(run)
+        met = (x for x in groups if any(paired_by_seed(run.results, one.results) for one in x))
+        if group := next(met, None):
+            group.append(run)
         else:
-            circles.append([run])
-    for circle in circles:
-        for b, a in itertools.combinations(circle, 2):
-            wanted = len(circle) <= ALL_PAIRS_UP_TO or b is circle[0]
+            groups.append([run])
+    for group in groups:
+        for b, a in itertools.combinations(group, 2):
+            wanted = len(group) <= ALL_PAIRS_UP_TO or b is group[0]
             if wanted and (paired := paired_by_seed(a.results, b.results)):
                 gap, seeds = paired
                 found.append(
@@ -155,16 +159,18 @@ def paired_table(runs: Sequence[Run]) -> Table:
 
 def domain_table(results: Results) -> Table:
     """One run's score on each domain, beside those of its control and its baselines."""
-    metric, others, rows = results["metric"], domain_rivals(results), []
+    metric, others, rows = results["metric"], domain_baselines(results), []
     for domain, part in results["by_domain"].items():
         rows.append([domain, score(metric, part["mean"], part["ci95"])])
-        for theirs in (rival["by_domain"][domain] for rival in others.values()):
+        for theirs in (baseline["by_domain"][domain] for baseline in others.values()):
             rows[-1] += [
                 score(metric, theirs["mean"], theirs["ci95"]),
                 score(metric, theirs["difference"], theirs["difference_ci95"], signed=True),
             ]
     header = ["Domain", metric_name(metric)]
-    header += [cell for item in others.items() for cell in (rival_name(*item), "Paired difference")]
+    header += [
+        cell for item in others.items() for cell in (baseline_name(*item), "Paired difference")
+    ]
     return Table(header, rows, numbers=len(header) - 1)
 
 
@@ -172,7 +178,7 @@ def answered_table(results: Results) -> Table:
     """The share of each domain's tasks that an adapter answered, or the frozen network."""
     header = ["% of tasks answered by", "an adapter", "frozen: no gain", "frozen: far from all"]
     rows = [
-        [domain, *(f"{100 * shares[standing]:.0f}" for standing in USAGES)]
+        [domain, *(f"{100 * shares[usage]:.0f}" for usage in USAGES)]
         for domain, shares in results["adapters"]["answered"].items()
     ]
     return Table(header, rows, numbers=3)

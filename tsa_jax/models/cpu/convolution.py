@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tsa_jax.models.cpu import winograd
-from tsa_jax.models.cpu.locality import stored, sum_chunks
+from tsa_jax.models.cpu.locality import materialize, sum_chunks
 from tsa_jax.models.cpu.primitives import Linear, linear, paired, vary_together
 
 CHUNK_PIXELS = 2048  # The shifted copies of this many pixels stay in a core's cache.
@@ -60,7 +60,7 @@ def _kernel_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
 def by_planes(x: jax.Array, dy: jax.Array) -> jax.Array:
     """Nine shifts of `x` times `dy`. With channels first, the shifts copy whole rows."""
     _, h, w, c = x.shape
-    planes = stored(lambda x: jnp.pad(x.transpose(3, 0, 1, 2), [(0, 0)] * 2 + [(1, 1)] * 2), x)
+    planes = materialize(lambda x: jnp.pad(x.transpose(3, 0, 1, 2), [(0, 0)] * 2 + [(1, 1)] * 2), x)
     columns = jnp.concatenate([planes[..., j : j + w] for j in range(3)])
     patches = jnp.concatenate([columns[:, :, i : i + h] for i in range(3)]).reshape(9 * c, -1)
     return _product(patches, dy, axis=1).reshape(3, 3, c, -1)

@@ -18,7 +18,7 @@ from jax.custom_derivatives import SymbolicZero
 from tsa_jax.core.padding import blank, mean_of_rows
 from tsa_jax.core.types import Array
 from tsa_jax.models.cpu import convolution, pooling
-from tsa_jax.models.cpu.locality import stored, sum_chunks
+from tsa_jax.models.cpu.locality import materialize, sum_chunks
 from tsa_jax.models.cpu.primitives import Linear, linear, opaque, vary_together
 
 _CORNERS = list(itertools.product((0, 1), repeat=2))
@@ -75,7 +75,7 @@ def _patch_moments(x: jax.Array, mask: Array) -> tuple[jax.Array, jax.Array]:
 def _corners(kernel: jax.Array, x: jax.Array) -> list[jax.Array]:
     """The convolution at each corner of the windows, written out so that XLA makes it one loop."""
     _, h, w, c = x.shape
-    x = stored(_pad, x)
+    x = materialize(_pad, x)
     pixels = {
         (i, j, k): x[:, i : i + h - 1 : 2, j : j + w - 1 : 2, k : k + 1]
         for i, j, k in np.ndindex(4, 4, c)
@@ -88,14 +88,16 @@ def _corners(kernel: jax.Array, x: jax.Array) -> list[jax.Array]:
 
 
 @opaque
-def _contest(kernel: jax.Array, x: jax.Array) -> jax.Array:
+def _max_and_winner(kernel: jax.Array, x: jax.Array) -> jax.Array:
     """Each window's maximum and winner. A loop has one output, so they leave it as one number."""
-    return stored(lambda *args: jax.lax.complex(*pooling.contest(_corners(*args))), kernel, x)
+    return materialize(
+        lambda *args: jax.lax.complex(*pooling.max_and_winner(_corners(*args))), kernel, x
+    )
 
 
 @jax.custom_jvp
 def _best(kernel: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    both = _contest(*jax.lax.stop_gradient((kernel, x)))
+    both = _max_and_winner(*jax.lax.stop_gradient((kernel, x)))
     return both.real, both.imag
 
 
@@ -116,7 +118,7 @@ _best.defjvp(_best_jvp, symbolic_zeros=True)
 
 
 def _convolve_at_winners(kernel: jax.Array, x: jax.Array, winner: jax.Array) -> jax.Array:
-    return stored(lambda *args: pooling.choose(_corners(*args), winner), kernel, x)
+    return materialize(lambda *args: pooling.choose(_corners(*args), winner), kernel, x)
 
 
 def _gradient_at_winners(values: jax.Array, x: jax.Array, winner: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 Operation = Callable[..., jax.Array]
 
 
-def stored(fn: Operation, *args: jax.Array) -> jax.Array:
+def materialize(fn: Operation, *args: jax.Array) -> jax.Array:
     """`fn(*args)`, written to memory. XLA would otherwise compute each value again at each use.
 
     On a CPU it fuses across an optimization barrier, but not across a branch.

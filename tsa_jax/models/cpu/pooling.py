@@ -20,10 +20,10 @@ def max_pool_on_cpu(x: jax.Array) -> jax.Array:
     """The same function as `max_pool`, with the same gradient at ties."""
     n, h, w, channels = x.shape
     windows = x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, channels)
-    return _pick(windows, contest(_corners(jax.lax.stop_gradient(windows)))[1])
+    return _pick(windows, max_and_winner(_corners(jax.lax.stop_gradient(windows)))[1])
 
 
-def contest(corners: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+def max_and_winner(corners: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     """The largest of each window's four corners, and its number. A NaN wins."""
     a, b, c, d = corners
     best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tsa_jax.models.cpu.locality import map_and_sum_chunks, map_chunks, stored, sum_chunks
+from tsa_jax.models.cpu.locality import map_and_sum_chunks, map_chunks, materialize, sum_chunks
 
 _TILE, _SPAN = 4, 6
 # With infinity, where the polynomials are evaluated. These round less than 0, ±1 and ±2.
@@ -49,7 +49,7 @@ def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
         return _mix(_A.T, list(products.reshape(_SPAN, _SPAN, -1, filters).swapaxes(0, 1)), 2)
 
     def some(x: jax.Array) -> jax.Array:
-        half = stored(columns, _transform(_B, x.astype(wide)) @ taps)
+        half = materialize(columns, _transform(_B, x.astype(wide)) @ taps)
         y = _mix(_A.T, list(half.reshape(_SPAN, len(x), _tiles(h), -1, filters)), 2)
         return y.reshape(len(x), -1, *y.shape[3:])[:, :h, :w].astype(x.dtype)
 
@@ -77,7 +77,7 @@ def gradients(dy: jax.Array, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array
 
     def some(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
         tiles = _transform(_A, dy.astype(wide))
-        half = stored(columns, tiles @ taps)
+        half = materialize(columns, tiles @ taps)
         dx = _overlap(list(half.reshape(_SPAN, len(x), _tiles(h), -1, c)), 1)
         dx = dx.reshape(len(x), -1, *dx.shape[3:])[:, :h, :w]
         return dx.astype(x.dtype), _tap_gradient(x.astype(wide), tiles)
@@ -100,7 +100,7 @@ def _kernel(taps: jax.Array) -> jax.Array:
 
 def _tap_gradient(x: jax.Array, tiles: jax.Array) -> jax.Array:
     """XLA's fast product needs its left operand in order. Its other one hops between cores."""
-    return stored(lambda x: x.swapaxes(1, 2), _transform(_B, x)) @ tiles
+    return materialize(lambda x: x.swapaxes(1, 2), _transform(_B, x)) @ tiles
 
 
 def _overlap(parts: list[jax.Array], axis: int) -> jax.Array:
@@ -137,7 +137,9 @@ def _transform(matrix: np.ndarray, x: jax.Array) -> jax.Array:
         reach = x.shape[axis] - size + 1
         return [jax.lax.slice_in_dim(x, i, i + reach, _TILE, axis) for i in range(size)]
 
-    rows = stored(lambda x: _mix(matrix, places(jnp.pad(x, [(0, 0), *widths, (0, 0)]), 1), 2), x)
+    rows = materialize(
+        lambda x: _mix(matrix, places(jnp.pad(x, [(0, 0), *widths, (0, 0)]), 1), 2), x
+    )
     return _mix(matrix, places(jnp.moveaxis(rows, 2, 0), 3), 1).reshape(_SPAN**2, -1, x.shape[-1])
 
 

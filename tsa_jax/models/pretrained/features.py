@@ -33,7 +33,7 @@ def adapted_names(depth: int) -> list[str]:
     return [*sorted({after(math.ceil(depth * i / 4)) for i in range(1, 5)}), MAP]
 
 
-def outline(features: Mapping[str, Array]) -> jax.Array:
+def image_descriptors(features: Mapping[str, Array]) -> jax.Array:
     """`[images, numbers]`, which say what kind of image each is: every summary, at unit length."""
     parts = [jnp.asarray(features[name], jnp.float32) for name in sorted(features) if name != MAP]
     parts = [unit_length(x) for x in parts]

@@ -27,7 +27,7 @@ from tsa_jax.learners import fallback
 from tsa_jax.learners.fallback import GatedParams, OodGate
 from tsa_jax.learners.frozen_head import frozen_head
 from tsa_jax.models import adapter, grafting
-from tsa_jax.models.pretrained.features import outline
+from tsa_jax.models.pretrained.features import image_descriptors
 from tsa_jax.pipeline.phase import Phase, Run
 from tsa_jax.pipeline.pretrained.feature_kind import ImageFeatures
 from tsa_jax.pipeline.recipe import Recipe, cluster_labels
@@ -96,7 +96,7 @@ class AdapterRecipe(Recipe):
     def finish(self, run: Run, params: PyTree) -> PyTree:
         """Enables an adapter only if it beats the frozen network, and sets its OOD threshold."""
         config, is_clustered = run.plan.config, isinstance(params, Clustered)
-        summaries = np.asarray(jax.jit(outline)(run.tasks.features("train")))
+        summaries = np.asarray(jax.jit(image_descriptors)(run.tasks.features("train")))
         classes = _classes(run, len(params.centroids) if is_clustered else 1)
         gates = [_open_gate(summaries, theirs) for theirs in classes]
 

@@ -1,4 +1,4 @@
-"""With a prototype head, TSA's rivals begin exactly where MAML does after a warm start."""
+"""With a prototype head, TSA's baselines begin exactly where MAML does after a warm start."""
 
 import functools
 
