@@ -51,7 +51,7 @@ def test_chance_follows_the_task():
     lines = results(np.zeros(6000), metric="mse", domains=("sinusoid", "linear"))
     lines["config"] |= {"dataset": ["regression2"], "shots": 5, "queries": 15, "seed": 0}
     spread = 3 * 100 / 12 + 0.09  # E[slope²] Var[x], and the noise. A mean of five adds a fifth.
-    expected = {chance.GUESS: 1.2 * spread, chance.NOISE: 0.09}
+    expected = {score_plots.GUESS: 1.2 * spread, score_plots.NOISE: 0.09}
     assert score_plots.reference_levels(lines, "linear") == pytest.approx(expected, rel=0.06)
 
 

@@ -1,6 +1,6 @@
 """What the pretrained families share: a stem, a row of blocks, and a summary after any block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.core.types import PyTree
+
+Edit = Callable[[int, str, jax.Array], jax.Array]
+"""`(block, site, activations) -> activations`: where an adapter enters a frozen block."""
 
 
 class InputScale(NamedTuple):
@@ -24,6 +27,10 @@ class InputScale(NamedTuple):
 
 
 IMAGENET_SCALE = InputScale()
+
+
+def unedited(block: int, site: str, x: jax.Array) -> jax.Array:
+    return x
 
 
 class Backbone(nn.Module):
@@ -48,7 +55,7 @@ class Backbone(nn.Module):
         """`[n, height, width, 3]` images, as bytes or in [0, 1] -> the first block's input."""
         raise NotImplementedError
 
-    def run(self, x: jax.Array, start: int, stop: int) -> jax.Array:
+    def run(self, x: jax.Array, start: int, stop: int, edit: Edit = unedited) -> jax.Array:
         """Takes what `start` blocks made through blocks `range(start, stop)`."""
         raise NotImplementedError
 

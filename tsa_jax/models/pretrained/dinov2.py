@@ -1,6 +1,6 @@
 """DINOv2 (Oquab et al., 2023), a vision transformer, from checkpoints in transformers' layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
-from tsa_jax.models.pretrained.backbone import Backbone
+from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
 
 
 class Patches(NamedTuple):
@@ -37,16 +37,17 @@ class Block(nn.Module):
     def __call__(
         self,
         x: jax.Array,
+        edit: Callable[[str, jax.Array], jax.Array],
         class_only: bool = False,
         real: jax.Array | None = None,
     ) -> jax.Array:
         width = x.shape[-1]
 
         def norm(name: str, x: jax.Array) -> jax.Array:
-            return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x)
+            return edit(name, nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x))
 
         def dense(name: str, outputs: int, x: jax.Array) -> jax.Array:
-            return nn.Dense(outputs, name=name)(x)
+            return edit(name, nn.Dense(outputs, name=name)(x))
 
         qkv = dense("qkv", 3 * width, norm("norm1", x))
         q, k, v = qkv.reshape(*x.shape[:2], 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
@@ -67,6 +68,7 @@ class Dinov2(Backbone):
     """Blocks act on tokens `[n, 1 + patches, width]`, the class token first.
 
     A summary has two parts, the class token and the mean of the patches, after the last norm.
+    The sites of an edit are the outputs of `norm1`, `qkv`, `out`, `norm2`, `fc1` and `fc2`.
     """
 
     width: int = 384
@@ -96,10 +98,12 @@ class Dinov2(Backbone):
     def stem(self, images: jax.Array) -> jax.Array:
         return self._tokens(_cut(images, self.patch))
 
-    def run(self, x: jax.Array, start: int, stop: int, class_only: bool = False) -> jax.Array:
+    def run(
+        self, x: jax.Array, start: int, stop: int, edit: Edit = unedited, class_only: bool = False
+    ) -> jax.Array:
         """With `class_only`, the last block computes the class token alone, in a sixth the time."""
         for i in range(start, stop):
-            x = self.block[i](x, class_only and i == stop - 1)
+            x = self.block[i](x, partial(edit, i), class_only and i == stop - 1)
         return x
 
     def summarize(self, x: jax.Array, real: jax.Array | None = None) -> jax.Array:
@@ -119,7 +123,7 @@ class Dinov2(Backbone):
         x, summaries = self._tokens(images), []
         real = jnp.arange(x.shape[1]) <= images.grid.prod(1, keepdims=True)
         for i in range(after[-1]):
-            x = self.block[i](x, real=real)
+            x = self.block[i](x, partial(unedited, i), real=real)
             if i + 1 in after:
                 summaries.append(self.summarize(x, real[:, 1:, None]))
         return summaries
