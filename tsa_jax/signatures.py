@@ -19,18 +19,28 @@ __all__ = ["magnitude", "moments", "projected", "weights"]
 
 
 def weights(learner: Learner) -> Signature:
-    """The paper's signature: the weights that `learner.adapt` reaches.
+    """The signature of Zhou et al. (2021): the weights that `learner.adapt` reaches.
 
-    They are measured from the start, which leaves distances as they are and keeps precision.
+    The initial weights are subtracted. That does not change distances between tasks, and avoids
+    losing precision.
+
+    Example:
+        >>> learner = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+        >>> signature = tsa_jax.signatures.weights(learner)
     """
     return lambda params, key, support: ravel_pytree(_changes(learner, params, key, support))[0]
 
 
 def magnitude(learner: Learner) -> Signature:
-    """The log size of each weight's change. Sign-free; a learner of one step is enough.
+    """A sign-free signature: the logarithm of the absolute change in each weight.
 
-    The logs are centred on their mean, which says how hard a task is and not what kind it is.
-    Arrays that adaptation leaves alone count as zeros.
+    A learner that takes one inner step is enough. The mean logarithm is subtracted, because it
+    reflects how hard a task is and not what kind it is. Arrays that do not adapt give zeros.
+
+    Example:
+        >>> network = tsa_jax.models.ConvNet(5)
+        >>> one_step = tsa_jax.learners.maml(network, tsa_jax.cross_entropy, inner_steps=1)
+        >>> signature = tsa_jax.signatures.magnitude(one_step)
     """
 
     def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
@@ -55,6 +65,12 @@ def moments(statistics: Callable[..., PyTree]) -> Signature:
     Args:
         statistics: `(params, inputs) -> stats`, the second result of a `Model`'s `apply`. For
             padded batches it must also take `mask`, and pass it on.
+
+    Example:
+        >>> signature = tsa_jax.signatures.moments(lambda params, x: {"var": x.var(0)})
+        >>> support = tsa_jax.Batch(jnp.array([[0.0, 1.0], [2.0, 5.0]]), None)
+        >>> signature({}, jax.random.key(0), support).shape
+        (2,)
     """
 
     def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
@@ -74,7 +90,17 @@ def moments(statistics: Callable[..., PyTree]) -> Signature:
 
 
 def projected(signature: Signature, size: int, *, above: int = 0) -> Signature:
-    """Reduces a signature to `size` numbers by `project`, if it has more than `above`."""
+    """Shortens a signature with a fixed random projection, which roughly preserves distances.
+
+    Args:
+        size: The length of the result.
+        above: Signatures of at most this length are left as they are.
+
+    Example:
+        >>> short = tsa_jax.signatures.projected(lambda params, key, support: jnp.ones(100), 8)
+        >>> short({}, jax.random.key(0), None).shape
+        (8,)
+    """
 
     def reduced(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
         vector = signature(params, key, support)

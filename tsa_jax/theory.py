@@ -24,7 +24,14 @@ __all__ = ["Bounds", "distance_to_optimum", "mean_squared_distance"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Bounds:
-    """The paper's bounds for one setting of G, L, α, q and K."""
+    """The bounds of Zhou et al. (2021) for one setting of G, L, α, q and K.
+
+    Example:
+        >>> from tsa_jax.theory import Bounds
+        >>> bounds = Bounds(lipschitz=1, smoothness=0.25, learning_rate=2, steps=2, support_size=32)
+        >>> round(bounds.excess_risk(6.4), 2)
+        2.35
+    """
 
     lipschitz: float
     smoothness: float
@@ -108,6 +115,16 @@ def distance_to_optimum(
         loss_fn: The loss that it adapts on.
         params: Its parameters; or a `Clustered`, with the `route` that picks one of them from
             the support set.
+
+    Example:
+        >>> from tsa_jax.theory import distance_to_optimum
+        >>> line = tsa_jax.models.as_model(lambda w, x: w * x, jnp.zeros(()))
+        >>> loss_fn, key = tsa_jax.mean_squared_error, jax.random.key(0)
+        >>> learner = tsa_jax.learners.maml(line, loss_fn, inner_lr=0.5)
+        >>> rows = tsa_jax.Batch(jnp.ones(2), jnp.full(2, 3.0))
+        >>> params, task = learner.init(key, rows), tsa_jax.Task(rows, rows)
+        >>> float(distance_to_optimum(learner, loss_fn, params, key, task).squared)
+        9.0
     """
     if isinstance(params, Clustered):
         if route is None:
@@ -130,7 +147,18 @@ def mean_squared_distance(
     tasks: Task,
     route: Route | None = None,
 ) -> jax.Array:
-    """The mean of `distance_to_optimum` over stacked tasks: the input of `Bounds.excess_risk`."""
+    """The mean of `distance_to_optimum` over stacked tasks: the input of `Bounds.excess_risk`.
+
+    Example:
+        >>> from tsa_jax.theory import mean_squared_distance
+        >>> line = tsa_jax.models.as_model(lambda w, x: w * x, jnp.zeros(()))
+        >>> loss_fn, key = tsa_jax.mean_squared_error, jax.random.key(0)
+        >>> learner = tsa_jax.learners.maml(line, loss_fn, inner_lr=0.5)
+        >>> rows = tsa_jax.Batch(jnp.ones((2, 1)), jnp.array([[1.0], [3.0]]))  # Two tasks.
+        >>> params, tasks = learner.init(key, rows), tsa_jax.Task(rows, rows)
+        >>> float(mean_squared_distance(learner, loss_fn, params, key, tasks))
+        5.0
+    """
     keys = jax.random.split(key, count_rows(tasks))
     return map_tasks(
         lambda pair: distance_to_optimum(learner, loss_fn, params, pair[0], pair[1], route),

@@ -1,1 +1,1 @@
-"""Telling tasks apart: signatures, k-means, routes, and the test for groups."""
+"""Grouping tasks: k-means, a test for separate groups, and routes from tasks to clusters."""

@@ -1,4 +1,4 @@
-"""Refusing clustered parameters and a route that were not made for each other.
+"""Checking that a route uses the signature from which the centroids were computed.
 
 Centroids only mean something for the signature that they were computed from. A `Clustered` holds
 arrays alone, and two signatures often have the same size, so the arrays cannot tell which that
@@ -18,7 +18,7 @@ from tsa_jax.clustering.routes import CentroidRoute, SoftRoute
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Batch, Clustered, PyTree, Route, Signature
 
-_TOLERANCE = 0.02  # Of a signature's length. It allows for rounding, in half precision too.
+_TOLERANCE = 0.02  # Relative to a signature's norm. It allows for rounding, in half precision too.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +26,7 @@ class _Origin:
     """Where some centroids came from.
 
     Attributes:
-        signatures: The one that gave the centroids, and any since found to be equal to it.
+        signatures: The signature that gave the centroids, and any since found to be equivalent.
         reference, support: The parameters and the task on which signatures are compared.
     """
 
@@ -55,7 +55,7 @@ class Routed:
 
 
 def record(params: Clustered, signature: Signature, support: Batch) -> None:
-    """Remembers that `signature` gave these centroids. `support` is any one task's."""
+    """Records that `signature` gave these centroids. `support` is a sample to compare others on."""
     _origins.appendleft(_Origin(params.centroids, [signature], params.reference, support))
 
 

@@ -13,8 +13,8 @@ import numpy as np
 
 SEPARATE = 4.0
 _MOST_GROUPS = 8
-_LEAST_TASKS = 10  # Fewer say too little about a group's spread,
-_LEAST_SHARE = 0.02  # and a smaller share would hardly be trained.
+_LEAST_TASKS = 10  # A group needs this many tasks for its spread to be estimated.
+_LEAST_SHARE = 0.02  # A group with a smaller share of the tasks would hardly be trained.
 _COMPONENTS = 10  # In many dimensions, any split of a few points looks clean.
 
 
@@ -56,7 +56,11 @@ def most_groups(tasks: int) -> int:
 
 
 def find_groups(seed: int, components: np.ndarray) -> Groups:
-    """The most clusters that are all separate from each other."""
+    """Finds the largest k for which all the k-means clusters are separate from each other.
+
+    Args:
+        components: `[tasks, dimensions]`, from `principal_components`.
+    """
     from sklearn.cluster import KMeans  # Ours would take far longer to compile, once for each k.
 
     most = min(most_groups(len(components)), len(np.unique(components, axis=0)))

@@ -1,9 +1,9 @@
 """k-means for many long, nearly equal vectors, on one device or sharded over several.
 
-The points are only ever read a block of rows at a time. Each block is centred as it is read, so
-that distances do not cancel, and serves every restart while it is in cache. An iteration reads only
-the rows whose label the centroids' moves may have changed (Elkan's bounds), and then those whose
-label did change, to update the sums.
+The points are read one block of rows at a time. Each block is centred as it is read, which avoids
+cancellation in the distances, and is used for every restart while it is in cache. An iteration
+reads only the rows whose label may have changed according to Elkan's bounds. It then reads the rows
+whose label did change, to update the clusters' sums.
 """
 
 import functools
@@ -25,7 +25,7 @@ _TIE = 1e-5  # Costs this close, relatively, are equal: rounding must not choose
 
 
 class KMeansResult(NamedTuple):
-    """The best of the restarts.
+    """The result of the restart with the lowest inertia.
 
     Attributes:
         centroids: `[k, d]`.
@@ -53,7 +53,7 @@ def kmeans(
     mask: Array | None = None,
     axis_name: Hashable | None = None,
 ) -> KMeansResult:
-    """Lloyd's algorithm from greedy k-means++ seeds.
+    """Lloyd's algorithm from greedy k-means++ seeds (Arthur and Vassilvitskii 2007).
 
     An empty cluster is refilled with the point farthest from its centroid. With fewer than `k`
     distinct points some clusters stay empty, and their centroids stay where they were seeded.
@@ -73,6 +73,12 @@ def kmeans(
     Raises:
         UserError: For bad shapes or counts and, outside `jit`, for values that are not finite.
             Under `jit` such values give an `inertia` that is not finite.
+
+    Example:
+        >>> points = jnp.array([[0.0], [2.0], [10.0], [12.0]])
+        >>> result = tsa_jax.kmeans(jax.random.key(0), points, 2)
+        >>> sorted(result.centroids.ravel().tolist())
+        [1.0, 11.0]
     """
     if isinstance(points, np.ndarray):
         points = jax.device_put(points)  # Quicker than jnp.asarray, and may need no copy.
@@ -138,7 +144,7 @@ def _check_arrays(
 
 
 def _scorer(centroids: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """For centroids `[r, k, d]`: rows `[b, d]` -> `[b, r, k]` of ‖x − c‖² − ‖x‖²."""
+    """Returns a function from rows `[b, d]` to ‖x − c‖² − ‖x‖², as `[b, restarts, k]`."""
     flat = centroids.reshape(-1, centroids.shape[-1])
     lengths = jnp.sum(jnp.square(flat), axis=1)
 
@@ -151,11 +157,17 @@ def _scorer(centroids: jax.Array) -> Callable[[jax.Array], jax.Array]:
 
 
 def _cheapest(costs: jax.Array) -> jax.Array:
+    """The index of the lowest cost. Among costs that are equal up to rounding, the first wins."""
     return jnp.argmax(costs <= costs.min(axis=-1, keepdims=True) * (1 + _TIE), axis=-1)
 
 
 def _seed(key: jax.Array, points: Points, lengths: jax.Array, k: int, restarts: int) -> jax.Array:
-    """Draws a few points in proportion to their squared distance, keeps the best, and repeats."""
+    """Greedy k-means++ seeding, giving `[restarts, k, d]`.
+
+    For each seed, a few candidates are drawn in proportion to their squared distance from the seeds
+    so far, and the one that lowers the inertia most is kept. `lengths` are the squared norms of the
+    centred rows.
+    """
     trials = 2 + int(math.log(k))
     each = jnp.arange(restarts)
 
@@ -182,7 +194,10 @@ def _seed(key: jax.Array, points: Points, lengths: jax.Array, k: int, restarts: 
 def _refill(
     points: Points, sums: jax.Array, counts: jax.Array, labels: jax.Array, distances: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For one restart, moves the farthest points that can be spared into the empty clusters."""
+    """For one restart, fills empty clusters with the points farthest from their centroids.
+
+    The last point of a cluster is never taken.
+    """
 
     def spare(counts: jax.Array, labels: jax.Array) -> jax.Array:
         return jnp.where(points.mask & (counts[labels] > 1), distances, 0)
@@ -205,18 +220,18 @@ def _refill(
 
 
 class _State(NamedTuple):
-    """Every restart at once."""
+    """The state of Lloyd's algorithm for all r restarts, with n points of width d."""
 
     centroids: jax.Array  # [r, k, d]
     sums: jax.Array  # [r, k, d], of the rows with each label
     labels: jax.Array  # [n, r]
-    gaps: jax.Array  # [n, r, k]: each centroid is at least so much farther than the row's own
+    gaps: jax.Array  # [n, r, k], lower bounds on how much farther each centroid is than a row's own
     iterations: jax.Array  # [r]
     converged: jax.Array  # [r]
 
 
 def _relabel(points: Points, lengths: jax.Array, state: _State) -> tuple[jax.Array, jax.Array]:
-    """The labels and gaps, measured again for the rows that have a gap which may have closed."""
+    """Recomputes the labels and gaps of the rows whose nearest centroid may have changed."""
     restarts, k, _ = state.centroids.shape
     score = _scorer(state.centroids)
     unsure = points.mask & ~(state.gaps > 0).all(axis=(1, 2))
@@ -243,6 +258,7 @@ def _rounding(squares: jax.Array) -> jax.Array:
 
 
 def _lloyd(points: Points, lengths: jax.Array, state: _State) -> _State:
+    """One iteration: assigns the points, refills empty clusters and moves the centroids."""
     restarts, k, _ = state.centroids.shape
 
     def members(labels: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The rows that k-means clusters: read in centred blocks, and shared among devices."""
+"""Access to the rows that k-means clusters, in centred blocks and across devices."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -16,7 +16,7 @@ einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
 
 class Points:
-    """This device's rows, seen from the mean of all rows, and the exchanges between devices."""
+    """This device's rows, centred on the mean of all devices' rows."""
 
     def __init__(self, rows: jax.Array, mask: jax.Array | None, axis_name: Hashable | None):
         self._rows, self._axis_name = rows, axis_name
@@ -30,12 +30,14 @@ class Points:
         self.mean = total / self.total(self.mask.sum())
 
     def total(self, local: PyTree) -> PyTree:
+        """Sums a value over the devices."""
         return local if self._axis_name is None else jax.lax.psum(local, self._axis_name)
 
     def _block_size(self, columns: int) -> int:
         budget = _CPU_BLOCK if target.platform() == "cpu" else _ACCELERATOR_BLOCK
         if target.platform() == "cpu" and columns <= 8:
-            budget //= 4  # With so little work a row, time goes on memory: stay in a core's cache.
+            # With so little work for each row, memory is the limit, so stay in a core's cache.
+            budget //= 4
         blocks = -(-self.count // max(8, budget // (self.width + columns)))
         return -(-self.count // blocks)
 
@@ -50,7 +52,8 @@ class Points:
         size = self._block_size(columns)
 
         def visit(block: int | jax.Array) -> tuple[jax.Array, PyTree, PyTree]:
-            # The last block reaches back to be full; rows seen before do not count again.
+            # The last block overlaps the one before it, so that all have the same size. Rows in the
+            # overlap are counted once.
             start = jnp.minimum(block * size, self.count - size)
             real = jax.lax.dynamic_slice_in_dim(self.mask, start, size)
             rows = jax.lax.dynamic_slice_in_dim(self._rows, start, size)
@@ -113,4 +116,5 @@ class Points:
         return self.total(jnp.where(held.reshape(held.shape + (1,) * (values.ndim - 1)), found, 0))
 
     def rows(self, index: jax.Array) -> jax.Array:
+        """The centred rows at these global indices."""
         return self.pick(self._rows, index).astype(self.dtype) - self.mean

@@ -16,8 +16,9 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import MASKED_LOGIT, mean_over, outputs_on
 from tsa_jax.core.types import Batch, Clustered, Learner, LossFn, PyTree, Route, Signature
 
-LOG_SHARE = "log_share"  # Among a learner's parameters: how common its cluster is, up to a factor.
-_ROUTING = 2**31 - 1  # Folded into a key, where learners fold in the numbers of their steps.
+# The key of the parameter that holds a cluster's unnormalized log prior probability.
+LOG_SHARE = "log_share"
+_ROUTING = 2**31 - 1  # Folded into the task's key, far from the step numbers that learners fold in.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +31,8 @@ class SoftRoute:
         top: In training, a task is shared among this many of its likeliest clusters; None is all.
         bayesian: Whether `score` is a log probability and the learner's loss a negative log
             density for each query. Training then maximizes the mixture's likelihood.
-        joint: Whether that loss covers the support's rows too. The likelihood then weighs the
-            clusters by their shares alone.
+        joint: Whether that loss covers the support's rows too. The mixture's weights are then the
+            clusters' prior shares, since the loss already includes the support's evidence.
     """
 
     score: Callable[[PyTree, jax.Array, Batch], jax.Array]
@@ -60,7 +61,7 @@ class SoftRoute:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CentroidRoute:
-    """What `route_by_centroid` returns. It shows its signature, so that this can be checked."""
+    """What `route_by_centroid` returns. It exposes its signature for `consistency.check`."""
 
     signature: Signature
 
@@ -76,18 +77,29 @@ class CentroidRoute:
 
 
 def route_by_centroid(signature: Signature) -> Route:
-    """Picks the fixed k-means centroid nearest to the task's signature, as the authors' code.
+    """Picks the k-means centroid that is nearest to the task's signature.
+
+    The centroids stay fixed during training, as in the code of Zhou et al. (2021).
 
     Args:
         signature: The one that `cluster_tasks` computed the centroids from.
+
+    Example:
+        >>> learner = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+        >>> route = tsa_jax.learners.route_by_centroid(tsa_jax.signatures.magnitude(learner))
     """
     return CentroidRoute(signature)
 
 
 def route_by_initialization(learner: Learner) -> Route:
-    """Adapts θ* and picks the current initialization nearest to the result, as the paper's text.
+    """Adapts the reference parameters θ*, and picks the initialization nearest to the result.
 
-    Parameters that adaptation leaves alone do not count towards the distance.
+    This is the rule in the text of Zhou et al. (2021). Parameters that adaptation leaves alone do
+    not count towards the distance.
+
+    Example:
+        >>> learner = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+        >>> route = tsa_jax.learners.route_by_initialization(learner)
     """
 
     def route(params: Clustered, key: jax.Array, support: Batch) -> jax.Array:
@@ -106,6 +118,10 @@ def route_by_support_loss(learner: Learner, loss_fn: LossFn) -> Route:
     """Adapts every current initialization and picks the one that fits the support set best.
 
     Tasks change cluster as training goes. The cost grows with the number of clusters.
+
+    Example:
+        >>> learner = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+        >>> route = tsa_jax.learners.route_by_support_loss(learner, tsa_jax.cross_entropy)
     """
 
     def route(params: Clustered, key: jax.Array, support: Batch) -> jax.Array:
@@ -118,7 +134,7 @@ def route_by_support_loss(learner: Learner, loss_fn: LossFn) -> Route:
 
 
 def route_at_random(params: Clustered, key: jax.Array, support: Batch) -> jax.Array:
-    """Picks any cluster, by the task's key alone. A control: it shows what routing is worth."""
+    """Picks a random cluster from the task's key. As a control, it measures what routing adds."""
     return jax.random.randint(jax.random.fold_in(key, _ROUTING), (), 0, len(params.centroids))
 
 
@@ -133,6 +149,11 @@ def route_softly(
         learner: Any learner. It may take fewer steps than the one that predicts, or none.
         logits: True for a classifier, whose probabilities are mixed; false to mix the outputs.
         top: In training, share a task among this many clusters only, which bounds the cost.
+
+    Example:
+        >>> loss_fn = tsa_jax.cross_entropy
+        >>> learner = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), loss_fn)
+        >>> route = tsa_jax.learners.route_softly(learner, loss_fn, logits=True, temperature=1.0)
     """
     if not temperature > 0 or (top is not None and top < 1):
         raise UserError(f"temperature and top must be above 0, not {temperature} and {top}.")
@@ -151,6 +172,10 @@ def route_by_evidence(learner: Learner) -> SoftRoute:
     """Weighs each initialization by Bayes' rule: its share of tasks times the support's evidence.
 
     It needs a learner that knows its evidence, as `alpaca` does, and has no temperature to tune.
+
+    Example:
+        >>> learner = tsa_jax.learners.alpaca(tsa_jax.models.MLP((40, 40)))
+        >>> route = tsa_jax.learners.route_by_evidence(learner)
     """
     predict = learner.predict
     evidence = predict.evidence if isinstance(predict, Probabilistic | Evidenced) else None

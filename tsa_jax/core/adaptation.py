@@ -29,6 +29,8 @@ def adapt(
 ) -> PyTree:
     """Takes `steps` steps of gradient descent on `loss_fn(params, batch)`.
 
+    This is the inner loop of MAML (Finn et al. 2017).
+
     Under `pmap` or `shard_map`, each device descends its own loss, as it would under `jit`.
 
     Args:
@@ -49,6 +51,11 @@ def adapt(
     Returns:
         The adapted parameters, differentiable in `params` and `learning_rate`; or, with
         `trajectory`, the pair of them and that stack.
+
+    Example:
+        >>> loss_fn = lambda w, target: (w - target) ** 2
+        >>> float(tsa_jax.adapt(loss_fn, jnp.zeros(()), 4.0, steps=2, learning_rate=0.25))
+        3.0
     """
     if isinstance(steps, int) and steps < 0:
         raise UserError(f"steps must be 0 or more, not {steps}.")
@@ -89,8 +96,9 @@ def adapt(
 def _update(optimizer: Any, grads: PyTree, state: PyTree, params: PyTree, **extra: Any) -> PyTree:
     """The optimizer's own update, with a derivative that is finite where a gradient is zero.
 
-    Adam and its kin take the root of a squared gradient, whose derivative at zero is NaN. So the
-    derivative is taken a epsilon away from zero, where it has all but reached its limit.
+    Optimizers such as Adam take the square root of a squared gradient, whose derivative at zero is
+    NaN. So the value is computed at the true gradient, and the derivative at a gradient that is
+    moved slightly away from zero.
     """
 
     def update(grads: PyTree) -> PyTree:
@@ -98,7 +106,8 @@ def _update(optimizer: Any, grads: PyTree, state: PyTree, params: PyTree, **extr
         return general.update(grads, state, params, grad=grads, **extra)
 
     def off_zero(g: jax.Array) -> jax.Array:
-        epsilon = float(jnp.finfo(g.dtype).tiny) ** 0.4  # Its square, damped, does not underflow.
+        # Small, but its square does not underflow even after Adam's decay has scaled it.
+        epsilon = float(jnp.finfo(g.dtype).tiny) ** 0.4
         return g + jnp.where(jnp.abs(g) < epsilon, 2 * epsilon, 0).astype(g.dtype)
 
     def splice(value: Any, smooth: Any) -> Any:

@@ -24,7 +24,7 @@ def takes(fn: Callable[..., Any], name: str) -> bool:
 
 
 def switches(training: bool) -> dict[str, bool]:
-    """The names by which networks are told whether they are training, with their values."""
+    """The usual keywords that tell a network whether it is training, with their values."""
     return {
         **dict.fromkeys(("train", "training", "is_training"), training),
         "deterministic": not training,

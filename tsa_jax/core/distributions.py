@@ -1,7 +1,7 @@
 """Predictions with error bars.
 
-A `Learner` has four functions and no more, so one that knows its uncertainty says so through the
-type of its `predict`: a `Probabilistic`, which is called like any other and gives the mean.
+A `Learner` has exactly four functions. A learner that also gives distributions therefore wraps its
+`predict` in a `Probabilistic`, which returns the mean when it is called as usual.
 """
 
 import dataclasses
@@ -38,11 +38,11 @@ class Predictive(NamedTuple):
         return self._average(self.means)
 
     def variance(self) -> jax.Array:
-        """The components' own variance, plus their disagreement."""
+        """The components' mean variance plus the variance of their means, `[rows, outputs]`."""
         return self._average(self.variances + jnp.square(self.means - self.mean()))
 
     def log_density(self, targets: jax.Array) -> jax.Array:
-        """The log density of each target by itself."""
+        """The marginal log density of each target, `[rows, outputs]`."""
         each = norm.logpdf(targets, self.means, jnp.sqrt(self.variances))
         return logsumexp(self.log_weights[:, None, None] + each, axis=0)
 
@@ -77,10 +77,10 @@ class Probabilistic:
 
     Attributes:
         distribution: `(adapted, inputs) -> Predictive`.
-        evidence: `adapted -> scalar`, the log density of the support's targets before they were
-            seen; None if the learner does not know it.
-        joint: Whether the learner's loss is minus the evidence of all a task's rows, for each row,
-            and not that of the queries given the support.
+        evidence: `adapted -> scalar`, the log marginal likelihood of the support's targets; None if
+            the learner does not compute it.
+        joint: True if the learner's loss is the negative log evidence of the support and queries
+            together, divided by their rows. False if it scores the queries given the support.
     """
 
     distribution: Callable[[PyTree, jax.Array], Predictive]
@@ -93,7 +93,7 @@ class Probabilistic:
 
 @dataclasses.dataclass(frozen=True)
 class Evidenced:
-    """The `predict` of a classifier that knows its evidence, as a `Probabilistic` may."""
+    """A classifier's `predict` that also gives the support's log marginal likelihood."""
 
     logits: Callable[[PyTree, jax.Array], jax.Array]
     evidence: Callable[[PyTree], jax.Array]

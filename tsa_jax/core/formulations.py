@@ -1,4 +1,4 @@
-"""Which of several ways to compute the same convolutional network is traced."""
+"""The choice among equivalent implementations, or formulations, of a convolutional network."""
 
 import contextlib
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _chosen = jax.make_user_context("auto")  # A part of the key of JAX's caches.
 
 
 def current() -> str:
-    """One of `NAMES`."""
+    """The formulation in effect, one of `NAMES`, with `auto` resolved for the target platform."""
     if _chosen.value != "auto":
         return str(_chosen.value)
     return "cpu" if target.platform() == "cpu" else "pooled"
@@ -35,6 +35,11 @@ def formulation(name: str | None) -> Iterator[None]:
 
     Args:
         name: `auto`, `cpu`, `plain`, `pooled` or `products`; None changes nothing.
+
+    Example:
+        >>> with tsa_jax.formulation("plain"):
+        ...     block = tsa_jax.models.ConvBlock(filters=2)
+        ...     shapes = jax.eval_shape(block.init, jax.random.key(0), jnp.ones((1, 4, 4, 3)))
     """
     before = _chosen.get_global()
     _chosen.set_global(before if name is None else SETTING.check(name))

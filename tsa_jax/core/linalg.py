@@ -1,8 +1,8 @@
 """Small Cholesky solves that are safe to `vmap` on a CPU.
 
-There jaxlib hands a batch of LAPACK calls to XLA's thread pool, and waits for it on one of that
-pool's threads. Once every thread waits, as with one device for each core, the program hangs. So on
-a CPU these are plain loops over rows, which XLA vectorizes over the batch.
+On a CPU, jaxlib hands a batch of LAPACK calls to XLA's thread pool, and waits for it on one of that
+pool's threads. When every thread is waiting, as happens with one device for each core, the program
+deadlocks. So on a CPU these are plain loops over rows, which XLA vectorizes over the batch.
 """
 
 import jax

@@ -19,6 +19,10 @@ def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
     """Softmax cross-entropy against one-hot (or soft) targets, or integer labels.
 
     A label that is not the number of a class is an error, or makes the result NaN under `jit`.
+
+    Example:
+        >>> round(float(tsa_jax.cross_entropy(jnp.zeros((1, 2)), jnp.array([0]))), 3)
+        0.693
     """
     if logits.shape[-1] == 1:
         raise UserError(
@@ -33,7 +37,12 @@ def cross_entropy(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def mean_squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    """Squared error. Shapes must match: `[n, 1]` against `[n]` is refused, not broadcast."""
+    """The mean squared error. Shapes must match: `[n, 1]` against `[n]` is refused.
+
+    Example:
+        >>> float(tsa_jax.mean_squared_error(jnp.array([1.0, 3.0]), jnp.zeros(2)))
+        5.0
+    """
     _check_shapes(outputs, targets)
     return jnp.mean(jnp.square(outputs - targets))
 
@@ -43,6 +52,10 @@ def accuracy(logits: jax.Array, targets: jax.Array) -> jax.Array:
 
     A single logit stands for class 1 against class 0. Labels are checked as in `cross_entropy`,
     and so is a row of zeros, which `jax.nn.one_hot` makes of a label that is out of range.
+
+    Example:
+        >>> float(tsa_jax.accuracy(jnp.array([[2.0, 1.0], [2.0, 1.0]]), jnp.array([0, 1])))
+        0.5
     """
     logits, targets = jnp.asarray(logits), jnp.asarray(targets)
     if logits.shape[-1] == 1:
@@ -70,7 +83,7 @@ def one_hot(labels: Array, ways: int, dtype: Any = float, advice: str = "") -> j
 
 
 def has_labels(batch: Batch | Padded) -> bool:
-    """Whether the targets are one whole number a row."""
+    """Whether the targets are integer class labels, one for each row."""
     return getattr(batch.targets, "ndim", 0) == 1 and batch.targets.dtype.kind in "iub"
 
 
@@ -90,6 +103,11 @@ def mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> Any:
     """`fn(outputs, batch.targets)`, a mean over examples, with any padding left out.
 
     If `fn` returns a dict of scores, so does this. Of a pair `(loss, aux)`, it returns the loss.
+
+    Example:
+        >>> batch = tsa_jax.Padded(None, jnp.zeros(2), mask=jnp.array([True, False]))
+        >>> float(tsa_jax.mean_over(tsa_jax.mean_squared_error, jnp.array([2.0, 9.0]), batch))
+        4.0
     """
     return _mean_over(lambda *args: _split_aux(fn(*args))[0], outputs, batch)
 
@@ -97,7 +115,7 @@ def mean_over(fn: LossFn, outputs: PyTree, batch: Batch | Padded) -> Any:
 def loss_and_metrics(
     loss_fn: LossFn, outputs: PyTree, batch: Batch | Padded
 ) -> tuple[jax.Array, Metrics]:
-    """`mean_over` for a learner's `loss`. The scalars of any `aux` become metrics."""
+    """Like `mean_over`, but also returns the scalars of any `aux` as a dict of metrics."""
 
     def both(outputs: PyTree, targets: PyTree) -> tuple[jax.Array, Metrics]:
         result = loss_fn(outputs, targets)
@@ -170,7 +188,7 @@ def _has_stray(batch: Batch | Padded) -> Array:
 
 
 def _error_or_nan(value: jax.Array, wrong: Array, message: str) -> jax.Array:
-    """`value`, unless `wrong`: that is an error, or under `jit` a NaN with a gradient of NaN."""
+    """Returns `value`, but raises if `wrong`. Under `jit`, the value and gradient become NaN."""
     if isinstance(wrong, jax.core.Tracer):
         return value * jnp.where(wrong, jnp.nan, 1)
     if wrong:

@@ -50,6 +50,6 @@ def counted(n: int, noun: str) -> str:
 
 
 def reason(error: BaseException) -> str:
-    """What a library's exception says, on one line."""
+    """The message of another library's exception, shortened to one line."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(text.split()).rstrip(".")[:200]

@@ -1,4 +1,4 @@
-"""Rows of pytrees, some of which may be padding. A mask of None means that all rows are real."""
+"""Operations on batches with padded rows. A mask of None means that all rows are real."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from tsa_jax.core.types import Array, Batch, Padded, PyTree
 
 
 class Conditioned(NamedTuple):
-    """A network's inputs, with a value that belongs to the whole task and so has no rows."""
+    """A network's inputs, with a value for the whole task that padding must leave alone."""
 
     inputs: PyTree
     condition: PyTree
@@ -53,7 +53,7 @@ def cleared(batch: Any) -> Any:
 
 
 def side_by_side(tree: PyTree) -> jax.Array:
-    """Every number of each row, as `[rows, numbers]`."""
+    """Flattens every leaf's rows and concatenates them, giving `[rows, features]`."""
     return jnp.concatenate([x.reshape(len(x), -1) for x in jax.tree.leaves(tree)], axis=-1)
 
 
@@ -75,7 +75,7 @@ def real_rows(batch: Batch | Padded) -> jax.Array:
 
 
 def join(first: Batch | Padded, second: Batch | Padded) -> Any:
-    """The rows of two batches of one task, as one batch."""
+    """Concatenates the rows of two batches of one task, with their masks."""
     rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), first[:2], second[:2])
     classes = second.classes if first.classes is None else first.classes
     if first.mask is None and second.mask is None and classes is None:

@@ -1,4 +1,4 @@
-"""For a method that changes as it trains, and not only along its gradient."""
+"""A hook for learners whose parameters also change by a rule that is not a gradient step."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,11 +12,13 @@ from tsa_jax.core.types import Learner, Metrics, PyTree, Task
 class WithPostUpdate:
     """A learner's `loss`, with a rule that `meta_update` applies after each outer step.
 
-    Whatever the rule counts is kept among the parameters, and so is saved and resumed with them.
+    MAML++ counts its outer steps in this way, and XB-MAML adds initializations. The rule keeps its
+    counters among the parameters, so checkpoints save and restore them.
 
     Attributes:
-        post_update: `(before, after, metrics) -> params`, from the parameters on either side of the
-            step and its mean metrics. Counts are read from `before`, which no optimizer touched.
+        post_update: `(before, after, metrics) -> params`, given the parameters before and after the
+            optimizer's step, and the step's mean metrics. It should read counters from `before`,
+            since weight decay may have changed those in `after`.
     """
 
     loss: Callable[[PyTree, jax.Array, Task], tuple[jax.Array, Metrics]]

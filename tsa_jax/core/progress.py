@@ -1,4 +1,4 @@
-"""Progress bars with a time estimate, drawn by the leader alone."""
+"""Progress bars with a time estimate. With several processes, only the first draws them."""
 
 import contextlib
 import contextvars
@@ -30,7 +30,7 @@ def bar(label: str | None, total: int, unit: str, done: int = 0) -> Any:
 
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
-    """Hides the bars and the phases' findings, for a run whose results are thrown away."""
+    """Hides the bars and the phases' log messages, for a run whose results are thrown away."""
     phases = logging.getLogger("tsa_jax.pipeline")
     level, token = phases.level, _HIDDEN.set(True)
     phases.setLevel(logging.WARNING)

@@ -1,6 +1,6 @@
-"""The platform that programs are being written for.
+"""The platform that programs are being traced for.
 
-It is JAX's backend, except while they are compiled for hardware that is not here.
+It is JAX's default backend, except while `tsa-jax compile` compiles for other hardware.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ _chosen: list[tuple[str, int | None]] = []  # The platform, and the bytes of eac
 
 
 def platform() -> str:
-    """`cpu`, `gpu` or `tpu`. Code that picks a formulation asks this, and not JAX."""
+    """`cpu`, `gpu` or `tpu`. Code that depends on the platform must ask this, and not JAX."""
     return _chosen[-1][0] if _chosen else jax.default_backend()
 
 
@@ -27,7 +27,7 @@ def device_memory() -> int | None:
 def targeting(name: str, device_memory: int | None = None) -> Iterator[None]:
     """Traces the formulations of the platform `name`, whatever the backend is.
 
-    JAX's caches do not know the target, so they are emptied on the way in and out.
+    JAX's cache keys do not include the target, so its caches are cleared on entry and on exit.
     """
     _chosen.append((name, device_memory))
     jax.clear_caches()

@@ -54,7 +54,7 @@ class Padded(NamedTuple):
 
 
 class Task(NamedTuple):
-    """The examples to adapt on, and the examples to be judged on: each a `Batch` or `Padded`."""
+    """The support set to adapt on and the query set to score on, each a `Batch` or `Padded`."""
 
     support: Any
     query: Any
@@ -124,7 +124,7 @@ class Clustered(NamedTuple):
         return route(jax.lax.stop_gradient(self), key, support)
 
     def initialization(self, cluster: Array) -> PyTree:
-        """One cluster's parameters. One that does not exist is an error, or NaN under `jit`."""
+        """One cluster's parameters. An index out of range is an error, or gives NaN under `jit`."""
 
         def row(stack: Array) -> jax.Array:
             if isinstance(cluster, jax.core.Tracer):

@@ -41,7 +41,7 @@ def like_result(tree: PyTree, fn: Callable[[PyTree], PyTree]) -> PyTree:
 
 
 def value_and_grad(fn: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
-    """`jax.value_and_grad`, where a device with a loss of its own gets that loss's gradient.
+    """`jax.value_and_grad`, without summing the gradients of different devices' losses.
 
     A loss that has already been averaged over an axis does not vary over it, so its gradient is
     still that of the average.
@@ -67,7 +67,7 @@ def loop_start(step: Callable[[PyTree], PyTree], start: PyTree) -> PyTree:
 
 
 def fori_loop(lower: Any, upper: Any, body: Callable[[Any, PyTree], PyTree], start: PyTree) -> Any:
-    """`jax.lax.fori_loop`."""
+    """`jax.lax.fori_loop`, with its carry cast to the axes that the body needs."""
     start = loop_start(lambda carry: body(jnp.asarray(lower), carry), like(start, (lower, upper)))
     return jax.lax.fori_loop(lower, upper, lambda i, x: _each_like(body(i, x), x), start)
 
@@ -75,14 +75,14 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Any, PyTree], PyTree], sta
 def while_loop(
     test: Callable[[PyTree], Any], body: Callable[[PyTree], PyTree], start: PyTree
 ) -> Any:
-    """`jax.lax.while_loop`."""
+    """`jax.lax.while_loop`, with its carry cast to the axes that the body and the test need."""
     # Devices that disagree on the test take different numbers of steps.
     start = loop_start(lambda carry: like(body(carry), test(carry)), start)
     return jax.lax.while_loop(test, lambda carry: _each_like(body(carry), carry), start)
 
 
 def cond(test: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *args: Any) -> Any:
-    """`jax.lax.cond`."""
+    """`jax.lax.cond`, with the results of both branches cast to the same axes."""
     if not _tracked_axes():
         return jax.lax.cond(test, if_true, if_false, *args)
     args = like(args, test)

@@ -23,11 +23,12 @@ from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, Padded,
 from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
 
-_JITTER = 1e-6  # On a precision's diagonal, relatively: above float32's rounding of its sum.
+# The relative amount added to a precision's diagonal, which exceeds float32's rounding error.
+_JITTER = 1e-6
 
 
 class _Posterior(NamedTuple):
-    """What adaptation leaves beside the mean: `z`'s precision for each output, factored."""
+    """The Cholesky factor of `z`'s precision, the log evidence, and batch-norm statistics."""
 
     cholesky: jax.Array
     evidence: jax.Array
@@ -41,8 +42,9 @@ def alpaca(model: Any, *, rank: int = 8, noise: float = 1.0, least_noise: float 
     intervals, and `predict.evidence` the support's log marginal likelihood. An empty support
     gives the prior.
 
-    `loss` is minus the evidence of all the task's rows, divided by their number. By the chain
-    rule that is the paper's loss, one row's surprise given the rows before it, averaged over rows.
+    `loss` is the negative log evidence of all the task's rows, divided by their number. By the
+    chain rule this equals the paper's loss: the negative log density of each row given the rows
+    before it, averaged over rows.
 
     Args:
         model: The feature network: a Flax module, or anything else that `as_model` takes. Batch
@@ -50,6 +52,9 @@ def alpaca(model: Any, *, rank: int = 8, noise: float = 1.0, least_noise: float 
         rank: In how many directions a task can differ from the mean.
         noise: The standard deviation of the noise before training.
         least_noise: A floor under that deviation, which keeps noiseless tasks solvable.
+
+    Example:
+        >>> learner = tsa_jax.learners.alpaca(tsa_jax.models.MLP((40, 40)), rank=8)
     """
     if rank < 1 or not 0 <= least_noise < noise:
         raise UserError(
@@ -120,7 +125,12 @@ def _observe(
     hidden: jax.Array,
     real: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Bayes' rule for one output: its new mean, `z`'s factored precision, and the log evidence."""
+    """Conditions one output on the support set, by Bayes' rule.
+
+    Returns:
+        The posterior mean of the last layer's weights, the Cholesky factor of `z`'s precision, and
+        the log evidence.
+    """
     both = hidden @ jnp.column_stack([mean, basis])
     design = jnp.where(real[:, None], both[:, 1:], 0) / noise
     residuals = jnp.where(real, targets - both[:, 0], 0) / noise
@@ -141,7 +151,7 @@ def _solve(design: jax.Array, residuals: jax.Array) -> tuple[jax.Array, jax.Arra
 @jax.custom_jvp
 @jax.default_matmul_precision("highest")
 def _negative_log_evidence(design: jax.Array, residuals: jax.Array) -> jax.Array:
-    """`-log N(residuals; 0, I + design designᵀ)`, but for a constant."""
+    """`-log N(residuals; 0, I + design designᵀ)`, up to a constant."""
     z, cholesky = _solve(design, residuals)
     # A sum of squares, where the usual difference of two large terms would cancel.
     misfit = jnp.square(residuals - design @ z).sum() + jnp.square(z).sum()
@@ -171,7 +181,7 @@ def _forecast(
 
 
 def _prepared(batch: Batch | Padded) -> Batch | Padded:
-    """The batch with harmless values in its padding, and one row at least."""
+    """Checks the targets and clears the padding. An empty batch gets one row of padding."""
     if getattr(batch.targets, "ndim", 0) != 2:
         shape = jax.tree.map(jnp.shape, batch.targets)
         raise UserError(f"alpaca needs targets [rows, outputs], not {shape}.")
@@ -188,7 +198,8 @@ def _build(network: Any, loss_fn: LossFn, **options: Any) -> Learner:
 def _shared(run: PartialConfig) -> dict[str, Any]:
     soft = run.get("routing", "evidence") in ("evidence", "soft")
     clusters = {"routing": "evidence", "clusters": min(12, run.get("cluster_tasks", 12))}
-    clusters["signature"] = "magnitude"  # With signs, k-means cuts one family in two.
+    # A signed signature would make k-means split one family of curves in two.
+    clusters["signature"] = "magnitude"
     return dict(clusters, prune=soft, activation="tanh", spread=4.0, outer_clip_norm=1.0)
 
 

@@ -1,10 +1,11 @@
-"""From the frozen head's cosines to probabilities.
+"""Calibration: turning the cosine similarities of `frozen_head` into probabilities.
 
-No one temperature serves: a lead of 0.1 is decisive among photos of objects, and means little
-among road signs. So the logarithm of the sharpness is linear in a few cues, which come from the
-support and the one image. Where classes have several examples, their leave-one-out test corrects
-it, or overrules it: see `temperature`. The same cues give the odds that the image is of none of
-the classes.
+No single temperature suits all data: a margin of 0.1 is decisive among photos of objects, and means
+little among road signs. So the logarithm of the sharpness (the inverse temperature) is a linear
+function of a few statistics, the `CUES`, of the support set and of the image to label. If classes
+have several examples, their leave-one-out accuracy then corrects the sharpness (see
+`temperature.py`). A logistic model on the same cues gives the probability that the image belongs to
+none of the classes.
 """
 
 from typing import NamedTuple
@@ -16,44 +17,59 @@ from tsa_jax.core.losses import MASKED_LOGIT
 from tsa_jax.learners import temperature
 
 CUES = ("one", "1/ways", "noise", "top", "top/ways", "agreement", "spread", "distance", "excess")
-# For each family, by the parts of its summary: the cues' weights at one shot, then at many. They
-# are fitted on validation classes by experiments/benchmarks/fit_calibration.py.
-# fmt: off
+# The weights of the cues. The key is the number of parts in the network's summary of an image: 1
+# for a ResNet and 2 for DINOv2. The first row applies at one shot, and the second at many. They are
+# fitted on validation classes by experiments/benchmarks/fit_calibration.py.
 SHARPNESS = {
-    1: (( 0.82, -1.03, -1.24, -0.93, -1.79,  0.61,  0.29, -1.06,  0.14),
-        ( 1.06, -1.48, -0.02,  1.94, -0.67,  0.85, -1.53,  0.82,  0.32)),
-    2: (( 3.34, -0.22, -1.41,  0.04, -3.86, -2.10,  0.35, -0.69,  0.42),
-        ( 2.98, -1.09, -0.11,  1.50, -0.60, -0.50, -0.48,  0.33,  0.61)),
+    1: (
+        (0.82, -1.03, -1.24, -0.93, -1.79, 0.61, 0.29, -1.06, 0.14),
+        (1.06, -1.48, -0.02, 1.94, -0.67, 0.85, -1.53, 0.82, 0.32),
+    ),
+    2: (
+        (3.34, -0.22, -1.41, 0.04, -3.86, -2.10, 0.35, -0.69, 0.42),
+        (2.98, -1.09, -0.11, 1.50, -0.60, -0.50, -0.48, 0.33, 0.61),
+    ),
 }
 OUTSIDER = {
-    1: (( 0.77, -2.49,  0.81, -1.88,  3.73,  0.77, -3.78,  4.43, -2.04),
-        (-0.03, -2.34, -0.28, -8.88, -0.06, -0.03,  0.06, -1.13,  6.62)),
-    2: (( 3.10, -3.79,  0.22, -7.17,  2.17, -2.34, -3.28,  2.68, -2.16),
-        ( 0.14, -3.12, -0.61, -12.79,  0.25,  0.49,  0.69, -2.65,  6.17)),
+    1: (
+        (0.77, -2.49, 0.81, -1.88, 3.73, 0.77, -3.78, 4.43, -2.04),
+        (-0.03, -2.34, -0.28, -8.88, -0.06, -0.03, 0.06, -1.13, 6.62),
+    ),
+    2: (
+        (3.10, -3.79, 0.22, -7.17, 2.17, -2.34, -3.28, 2.68, -2.16),
+        (0.14, -3.12, -0.61, -12.79, 0.25, 0.49, 0.69, -2.65, 6.17),
+    ),
 }
 # fmt: on
-LOG_SHARPNESS = (0.0, 5.0)  # Its limits, for images unlike any that the weights were fitted on.
-_USUAL_VARIANCE = 0.02  # Of the cosines of unrelated classes.
-_NEAREST = 0.02  # Smaller distances, as between copies, count as this.
+# The log sharpness is clipped to this range, for images unlike any that it was fitted on.
+LOG_SHARPNESS = (0.0, 5.0)
+_USUAL_VARIANCE = 0.02  # The typical variance of the cosines between unrelated classes.
+_NEAREST = 0.02  # Smaller distances, as between duplicate images, are raised to this.
 
 
 class Similarities(NamedTuple):
-    """`[images, classes]`: the head's cosines, and the mean cosine distance to the examples."""
+    """How similar each image is to each class. Both arrays are `[images, classes]`.
+
+    Attributes:
+        cosines: The cosine between the image and the class's prototype, in the head's metric.
+        distances: The mean cosine distance from the image to the class's examples.
+    """
 
     cosines: jax.Array
     distances: jax.Array
 
 
 class SupportStatistics(NamedTuple):
-    """The facts about a support set that bear on how sure an answer can be.
+    """The statistics of a support set that the calibration depends on.
 
     Attributes:
         counts: The examples of each class; 0 for padding.
         scatter: The sum of squared deviations of the cosines between pairs of classes.
         spread: The mean cosine distance between two examples.
         agreement: The mean cosine between the first and last parts of an example's summary.
-        usual: The mean log distance of an example from the rest of its class, if it has a rest.
-        weights: The family's `SHARPNESS` and `OUTSIDER`.
+        usual: The mean log distance from an example to the others of its class, over the classes
+            that have several.
+        weights: The network's rows of `SHARPNESS` and `OUTSIDER`, from `fitted_weights`.
     """
 
     counts: jax.Array
@@ -78,7 +94,13 @@ def support_statistics(
     agreement: jax.Array,
     weights: jax.Array,
 ) -> SupportStatistics:
-    """`labels` are one-hot, `held_out` is of the examples, and `between` is of the classes."""
+    """Collects the `SupportStatistics`. The last three arguments are stored as given.
+
+    Args:
+        labels: One-hot, `[examples, classes]`.
+        held_out: Each example's similarities, computed with that example left out.
+        between: `[classes, classes]`, the cosines between the classes' prototypes.
+    """
     counts = labels.sum(0)
     pairs = jnp.triu(jnp.outer(counts, counts) > 0, 1)
     scatter = jnp.var(between, where=pairs) * pairs.sum()
@@ -88,10 +110,13 @@ def support_statistics(
 
 
 def cues(support: SupportStatistics, found: Similarities, fewer: int = 0) -> jax.Array:
-    """`[images, 2 * len(CUES)]`: the cues, shared out between one shot and many.
+    """The inputs of the two linear models, `[images, 2 * len(CUES)]`.
+
+    Each cue appears twice: times the mean of 1 / shots, and times one minus that mean. The fitted
+    weights therefore interpolate between one shot and many.
 
     Args:
-        fewer: How many examples of each class to discount.
+        fewer: Subtracted from each class's number of examples. It is 1 for leave-one-out.
     """
     present = support.counts > 0
     ways, cosines = present.sum(), jnp.where(present, found.cosines, -2)
@@ -110,7 +135,7 @@ def cues(support: SupportStatistics, found: Similarities, fewer: int = 0) -> jax
 def logits(
     support: SupportStatistics, found: Similarities, correction: jax.Array | float, fewer: int = 0
 ) -> jax.Array:
-    """`[images, classes]`, in the order of the cosines."""
+    """The cosines times the sharpness, `[images, classes]`. `correction` adds to its logarithm."""
     log = jnp.clip(cues(support, found, fewer) @ support.weights[0], *LOG_SHARPNESS) + correction
     return jnp.where(support.counts > 0, jnp.exp(log)[:, None] * found.cosines, MASKED_LOGIT)
 
@@ -118,7 +143,7 @@ def logits(
 def corrected(
     support: SupportStatistics, held_out: Similarities, labels: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """The correction that the examples' own test calls for, and their logits with it.
+    """Returns the correction to the log sharpness, and the leave-one-out logits with it.
 
     Examples whose row of `labels` is all zeros are left out of the test.
     """
@@ -128,7 +153,7 @@ def corrected(
 
 
 def outsider(support: SupportStatistics, found: Similarities) -> jax.Array:
-    """The probability that each image is of no class, if a quarter of all images are."""
+    """The probability that each image belongs to no class, with a prior of one quarter."""
     return jax.nn.sigmoid(cues(support, found) @ support.weights[1])
 
 

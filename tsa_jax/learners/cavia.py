@@ -42,6 +42,10 @@ def cavia(
         body: A network in front of `model`. The context is then mapped to a scale and a shift for
             each of its output channels, which a ReLU follows.
         context_size: The length of the context.
+
+    Example:
+        >>> network = tsa_jax.models.MLP((40, 40), outputs=1)
+        >>> learner = tsa_jax.learners.cavia(network, tsa_jax.mean_squared_error, context_size=5)
     """
     modes.check_mode(bn_mode)
     if not (isinstance(context_size, int) and context_size >= 1):
@@ -94,6 +98,8 @@ def cavia(
 
 
 def _joined(context: jax.Array) -> Model:
+    """A layer that appends the context to every row."""
+
     def join(weights: PyTree, x: jax.Array) -> jax.Array:
         return jnp.concatenate([x, jnp.broadcast_to(context, (len(x), len(context)))], axis=1)
 
@@ -101,6 +107,8 @@ def _joined(context: jax.Array) -> Model:
 
 
 def _film(context: jax.Array) -> Model:
+    """A FiLM layer and a ReLU. The scales and shifts are linear functions of the context."""
+
     def init(key: jax.Array, x: jax.Array) -> PyTree:
         draw = jax.nn.initializers.lecun_normal(in_axis=-1, out_axis=(0, 1))
         kernel = draw(key, (2, x.shape[-1], len(context)))
@@ -114,7 +122,8 @@ def _film(context: jax.Array) -> Model:
 
 
 def _build(network: Any, loss_fn: LossFn, *, outputs: int, images: bool, **options: Any) -> Learner:
-    if not images and isinstance(network(outputs), MLP):  # Only there is an input's width free.
+    # Only an MLP accepts inputs that the context has made wider.
+    if not images and isinstance(network(outputs), MLP):
         return cavia(network(outputs), loss_fn, **options)
     body, model = network.split(outputs, network.blocks - 1 if network.blocks > 1 else None)
     return cavia(model, loss_fn, **{"body": body, "context_size": 100} | options)

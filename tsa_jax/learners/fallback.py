@@ -1,6 +1,8 @@
-"""A learner over a frozen network's features that answers only where it is known to help.
+"""Falling back to the frozen network wherever an adapter is not known to help.
 
-Its parameters carry a `OodGate`. Outside that, the frozen network's own head answers.
+An adapter is a small learner on a frozen network's features. Its parameters carry an `OodGate`,
+which says whether the adapter beat the frozen network in validation, and how far from the training
+data a task may be. For all other tasks, the frozen network's own head answers.
 """
 
 from typing import NamedTuple
@@ -17,16 +19,17 @@ from tsa_jax.models.pretrained.features import Features, image_descriptors
 USAGES = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
 """How a task is answered: by the adapter; or by the frozen network, because the adapter did no
 better in validation, or because the task is unlike any that it was validated on."""
-EVERYWHERE = 1e30  # Parameters must be finite.
+EVERYWHERE = 1e30  # A threshold that accepts every task. Parameters must be finite.
 
 
 class OodGate(NamedTuple):
-    """Where an adapter is used. It has no gradient.
+    """Decides whether an adapter answers a task. It is set after training, and has no gradient.
 
     Attributes:
-        mean, variance: Of the `image_descriptors`s of the training images.
-        reach: The largest `distance` that is not far.
-        active: 1, or 0 to keep the network unchanged for every task.
+        mean, variance: The moments of the training images' `image_descriptors`.
+        reach: The out-of-distribution threshold: the largest `distance` at which the adapter is
+            used.
+        active: 1 if the adapter is enabled, and 0 if the frozen network answers every task.
     """
 
     mean: Array
@@ -35,10 +38,11 @@ class OodGate(NamedTuple):
     active: Array
 
     def distance(self, support: Batch) -> jax.Array:
-        """How far the task's classes are displaced together, in the training images' variances.
+        """A score of how far the task lies from the distribution of the training images.
 
-        It is the mean product of two different classes' standard scores. What is particular to a
-        class or an image cancels, so near the training tasks it is 0 for any ways and shots.
+        The descriptors are standardized and averaged within each class. The score is the mean
+        product of two different classes' averages, so it measures only the shift that all classes
+        share. Near the training tasks its expected value is 0, for any ways and shots.
         """
         labels, rows = blank(support.targets, support.mask), fill(support.inputs, support.mask)
         counts, scores = (
@@ -49,12 +53,17 @@ class OodGate(NamedTuple):
         return (means.sum(0) ** 2 - (means**2).sum(0)).mean() / jnp.maximum(ways * (ways - 1), 1)
 
     def usage(self, support: Batch) -> jax.Array:
-        """An index into `USAGES`."""
+        """How this task will be answered, as an index into `USAGES`."""
         return jnp.where(self.distance(support) > self.reach, 2, jnp.where(self.active > 0, 0, 1))
 
 
 class GatedParams(NamedTuple):
-    """The parameters of `with_fallback`: the wrapped learner's, and their scope."""
+    """The parameters of `with_fallback`. Model files store these field names.
+
+    Attributes:
+        learned: The wrapped learner's parameters.
+        scope: The gate that decides when they are used.
+    """
 
     learned: PyTree
     scope: OodGate
@@ -83,12 +92,18 @@ def without_fallback(params: PyTree) -> PyTree:
 
 
 def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
-    """The support's mean image_descriptors. It needs no labels and no training."""
+    """A signature for clustering that needs no labels: the support's mean image descriptor."""
     return mean_of_rows(image_descriptors(support.inputs), support.mask)
 
 
 def with_fallback(learner: Learner, baseline: Learner) -> Learner:
-    """Trains as `learner` does. `frozen` has no parameters, and answers outside the scope."""
+    """Wraps `learner` so that `baseline` answers the tasks that the gate rejects.
+
+    Training ignores the gate, which starts out accepting every task.
+
+    Args:
+        baseline: A learner with no parameters, such as `frozen_head()`.
+    """
 
     def init(key: jax.Array, support: Batch) -> GatedParams:
         zeros = jnp.zeros_like(image_descriptors(support.inputs)[0])

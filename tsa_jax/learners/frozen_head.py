@@ -1,8 +1,9 @@
-"""Classifying by a frozen network's features, with nothing trained.
+"""A nearest-centroid classifier on a frozen network's features, which needs no training.
 
-An image is its last summary, less most of the support's mean. Directions in which the examples
-of a class differ are shrunk, as in linear discriminant analysis, and an image is compared with
-each class's mean by their cosine. `calibration` turns those cosines into probabilities.
+An image is represented by its summary after the network's last block, minus most of the support's
+mean. Directions in which the examples of a class vary are shrunk, as in linear discriminant
+analysis. An image is then compared with each class's mean by cosine similarity, and `calibration`
+turns the cosines into probabilities.
 """
 
 from collections.abc import Mapping
@@ -28,16 +29,18 @@ Summaries = Array | Mapping[str, Array]
 
 
 class Head(NamedTuple):
-    """What a support set leaves behind.
+    """The classifier that `fit` computes from a support set.
 
     Attributes:
-        centre: What is taken from every image.
-        factor: Of the metric in which images are compared; see `_metric_factor`.
-        means: Of each class, before centring.
-        prototypes: Of each class, of unit length in that metric, and multiplied by it.
-        correction: To the logarithm of the sharpness, from the support's own leave-one-out test.
-        held_out: The logits of each example, from the others.
-        testable: Whether an example has another of its class, without which those mean nothing.
+        centre: The vector that is subtracted from every image's features.
+        factor: A factor of the metric in which images are compared; see `_metric_factor`.
+        means: Each class's mean features, before centring.
+        prototypes: Each class's centroid, normalized in that metric and then multiplied by it.
+        statistics: What the calibration needs to know about the support set.
+        correction: What the leave-one-out test adds to the logarithm of the sharpness.
+        held_out: `[examples, classes]`, each example's leave-one-out logits.
+        testable: `[examples]`, true if the example's class has another example. Otherwise its row
+            of `held_out` is meaningless.
     """
 
     centre: jax.Array
@@ -65,7 +68,7 @@ def fit(support: Batch, weights: Array = None) -> Head:
     """The head for these examples, whose inputs are `Summaries`.
 
     Args:
-        weights: The calibration's, in place of `calibration.fitted_weights`.
+        weights: Calibration weights to use in place of `calibration.fitted_weights`.
     """
     support = classified("The frozen head", support, None)
     parts, labels = _parts(support.inputs), jnp.asarray(support.targets, jnp.float32)
@@ -109,7 +112,7 @@ def fit(support: Batch, weights: Array = None) -> Head:
 
 @jax.default_matmul_precision("highest")
 def compare(head: Head, inputs: Summaries) -> Similarities:
-    """How alike each image and each class are."""
+    """The similarity of each image to each class."""
     plain = _joined(_parts(inputs))
     rows = linalg.unit_length(plain - head.centre)
     squares = jnp.sum(rows * _apply_metric(rows, head.factor), 1, keepdims=True)
@@ -130,20 +133,23 @@ def outsider(head: Head, inputs: Summaries) -> jax.Array:
 
 
 def _parts(inputs: Summaries) -> jax.Array:
+    """The last block's summaries `[images, parts, width]`, with each part at unit length."""
     if isinstance(inputs, Mapping):
         inputs = inputs[max(name for name in inputs if name.startswith("after_"))]
     return linalg.unit_length(jnp.asarray(inputs, jnp.float32))
 
 
 def _joined(parts: jax.Array) -> jax.Array:
+    """Concatenates the weighted parts into one unit vector for each image."""
     weights = jnp.array([1, _PATCH_WEIGHT][: parts.shape[1]])
     return (parts * jnp.sqrt(weights / weights.sum())[:, None]).reshape(len(parts), -1)
 
 
 def _metric_factor(residuals: jax.Array) -> jax.Array:
-    """The metric, which is the inverse of `I + scatter / _RIDGE`, in the smaller of two forms.
+    """Factors the metric `(I + scatter / _RIDGE)⁻¹`, given the within-class residuals.
 
-    It is `F.T @ F` if F is square, and otherwise `I - F.T @ F`, by Woodbury's identity.
+    If the result F is square, the metric is `F.T @ F`. With fewer examples than features, F has a
+    row for each example, and the metric is `I - F.T @ F` by Woodbury's identity.
     """
     rows, columns = residuals.shape
     if rows < columns:
@@ -154,6 +160,7 @@ def _metric_factor(residuals: jax.Array) -> jax.Array:
 
 
 def _apply_metric(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """Multiplies each row of `x` by the metric."""
     product = (x @ factor.T) @ factor
     return x - product if len(factor) < x.shape[1] else product
 
@@ -168,7 +175,7 @@ def _leave_one_out_cosines(
     step: jax.Array,
     pull: jax.Array,
 ) -> jax.Array:
-    """Each example's cosines, with itself out of the means, the scatter and the centre.
+    """Each example's cosines as if the head had been fitted without it, in closed form.
 
     Without an example x, its class's mean m moves back by `step` times the residual r. The centre
     moves too, by its row d of `shifts`, which to first order adds `pull` times d to every mean.

@@ -63,9 +63,12 @@ def hsml(
         remat: Recompute inner steps in the backward pass, to save memory.
         ways: The number of classes, for integer labels; by default the network's outputs.
         body: A network in front of `model` that is gated but not adapted.
-        prototypes: Adapt as `proto_maml` does, which the later options are for. To suit trained
-            weights, the gate then starts at 1 and goes up to 2, and reads the network's features,
-            without labels.
+        prototypes: Use the prototype head of `proto_maml`, which also explains `stored`,
+            `mirror_average` and `inner_loss`. So that a warm start is not disturbed, the gate then
+            starts at 1 and ranges up to 2. It reads the network's features, and no labels.
+
+    Example:
+        >>> learner = tsa_jax.learners.hsml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
     """
     network = as_model(model) if body is None else chain(body, model)
     base = maml_with_head(
@@ -87,6 +90,7 @@ def hsml(
     gate = TaskGate(width, tuple(clusters), spread, aggregator, neutral=prototypes)
 
     def readable(params: PyTree, support: Batch) -> Batch:
+        """The support set in the form that the gate reads."""
         if prototypes:
             features = support_features(model, body, params, support)
             return cleared(
@@ -106,6 +110,7 @@ def hsml(
         return {**params, "gate": variables["params"]}
 
     def gated(params: PyTree, support: Batch) -> tuple[PyTree, jax.Array]:
+        """The task's own initialization, and the autoencoder's reconstruction error."""
         adapting, merge = split_offsets(params["weights"])
         theta, unravel = ravel_pytree(adapting)
         examples = readable(params, support)

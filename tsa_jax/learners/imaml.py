@@ -47,6 +47,10 @@ def imaml(
         damping: `(a, b)` above. `(0, 0)` gives the exact implicit gradient.
         inner_clip: Clip each element of the inner gradients to this size.
         bn_mode: `transductive`, `support_plus_one` or `support`.
+
+    Example:
+        >>> network = tsa_jax.models.ConvNet(5)
+        >>> learner = tsa_jax.learners.imaml(network, tsa_jax.cross_entropy, strength=2.0)
     """
     modes.check_mode(bn_mode)
     if strength <= 0 or cg_steps < 1:

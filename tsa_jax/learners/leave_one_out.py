@@ -1,4 +1,4 @@
-"""What a support set says about itself, when each example is labelled from the others."""
+"""Leave-one-out accuracy on a support set, and the examples that look mislabelled."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ SUSPICIOUS = 0.9  # How likely another class must be for an example to be named.
 
 
 class Suspect(NamedTuple):
-    """An example that is filed as `label`, and that the others call `likelier`."""
+    """An example that is labelled `label`, but that the other examples classify as `likelier`."""
 
     name: str
     label: str
@@ -21,11 +21,11 @@ class Suspect(NamedTuple):
 
 
 class LeaveOneOut(NamedTuple):
-    """The test's result.
+    """The result of classifying each example from all the others.
 
     Attributes:
-        right: The examples that were given their own label.
-        tested: Those that have another in their class.
+        right: How many examples were given their own label.
+        tested: How many examples have another in their class, and so could be tested.
         untested: The classes with one example.
         suspects: The examples that look mislabelled, the likeliest first.
     """
@@ -37,7 +37,7 @@ class LeaveOneOut(NamedTuple):
 
     @property
     def accuracy(self) -> float:
-        """NaN if nothing could be tested."""
+        """The share of the tested examples that were right; NaN if none could be tested."""
         return self.right / self.tested if self.tested else math.nan
 
     @property
@@ -49,6 +49,7 @@ class LeaveOneOut(NamedTuple):
         return max(low, 0.0), min(high, 1.0)
 
     def describe(self) -> str:
+        """The accuracy and its interval, as a sentence for the user."""
         if not self.tested:
             return "With a second example of a class, the accuracy could be estimated."
         low, high = self.interval
@@ -64,7 +65,13 @@ class LeaveOneOut(NamedTuple):
 def leave_one_out(
     probabilities: np.ndarray, labels: np.ndarray, classes: Sequence[str], names: Sequence[str]
 ) -> LeaveOneOut:
-    """Sums up `[examples, classes]` probabilities, each row of them from the other examples."""
+    """Summarizes leave-one-out predictions.
+
+    Args:
+        probabilities: `[examples, classes]`, each row predicted from the other examples.
+        labels: `[examples]`, indices into `classes`.
+        names: What to call each example, such as its file's name.
+    """
     counts, answers = np.bincount(labels), probabilities.argmax(1)
     tested, sure = counts[labels] > 1, probabilities.max(1)
     wrong = tested & (answers != labels)

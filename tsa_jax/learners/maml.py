@@ -49,6 +49,14 @@ def maml(
         remat: Recompute inner steps in the backward pass, to save memory.
         inner_optimizer: `sgd` or `adam`, at `inner_lr`; or an Optax optimizer, which has its own
             rate. Learned rates then multiply its updates, and start at 1.
+
+    Example:
+        >>> network = tsa_jax.models.MLP((8,), outputs=1)
+        >>> learner = tsa_jax.learners.maml(network, tsa_jax.mean_squared_error, inner_steps=1)
+        >>> key, support = jax.random.key(0), tsa_jax.Batch(jnp.ones((5, 1)), jnp.ones((5, 1)))
+        >>> adapted = learner.adapt(learner.init(key, support), key, support)
+        >>> learner.predict(adapted, jnp.zeros((3, 1))).shape
+        (3, 1)
     """
     modes.check_mode(bn_mode)
     head = as_model(model)
@@ -104,24 +112,44 @@ def maml(
 
 
 def fomaml(model: Any, loss_fn: LossFn, **options: Any) -> Learner:
-    """First-order MAML. Takes `maml`'s options."""
+    """First-order MAML (Finn et al. 2017), which ignores second derivatives.
+
+    It takes the other options of `maml`.
+
+    Example:
+        >>> learner = tsa_jax.learners.fomaml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+    """
     return maml(model, loss_fn, first_order=True, **options)
 
 
 def anil(
     body: Any, head: Any, loss_fn: LossFn, *, inner_lr: float = 0.1, **options: Any
 ) -> Learner:
-    """ANIL (Raghu et al. 2020): only `head` adapts, on features computed once."""
+    """Almost no inner loop, or ANIL (Raghu et al. 2020).
+
+    Only `head` adapts, so `body` computes the support's features once for all inner steps. Both are
+    meta-learned. It takes the other options of `maml`.
+
+    Example:
+        >>> body, head = tsa_jax.models.ConvNet(), tsa_jax.models.MLP((), outputs=5)
+        >>> learner = tsa_jax.learners.anil(body, head, tsa_jax.cross_entropy)
+    """
     return maml(head, loss_fn, body=body, inner_lr=inner_lr, **options)
 
 
 def meta_sgd(model: Any, loss_fn: LossFn, *, inner_steps: int = 1, **options: Any) -> Learner:
-    """Meta-SGD (Li et al. 2017): every weight has a learned inner rate, of either sign."""
+    """Meta-SGD (Li et al. 2017): every weight has a learned inner rate, of either sign.
+
+    The rates start at `inner_lr`. It takes the other options of `maml`.
+
+    Example:
+        >>> learner = tsa_jax.learners.meta_sgd(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+    """
     return maml(model, loss_fn, learn_rates=True, inner_steps=inner_steps, **options)
 
 
 def optimizer_and_rate(choice: Any, rate: Array) -> tuple[Any, Array]:
-    """What `adapt` takes for an `inner_optimizer`. None stands for plain descent."""
+    """Turns an `inner_optimizer` into the `optimizer` and `learning_rate` that `adapt` takes."""
     if isinstance(choice, optax.GradientTransformation):
         return choice, 1.0
     if choice not in ("sgd", "adam"):

@@ -1,4 +1,4 @@
-"""The records of MAML, FOMAML, ANIL and Meta-SGD. Each runs as `maml` or as `proto_maml`."""
+"""The `Method` records of MAML, FOMAML, ANIL and Meta-SGD, each of which takes either head."""
 
 import functools
 from typing import Any

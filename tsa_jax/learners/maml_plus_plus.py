@@ -37,15 +37,19 @@ def maml_plus_plus(
 ) -> Learner:
     """MAML++ (Antoniou et al. 2019). Other options are `maml`'s.
 
-    Beside `"weights"`, the parameters hold for each inner step the `"rates"` of the arrays that
-    adapt, and the `"norms"` to add to the scales and offsets of this library's batch norm, which
-    do not. Test steps past `inner_steps` repeat the last. The metric `task_loss` is the query
-    loss after the last step.
+    Beside `"weights"`, the parameters hold two things for each inner step: `"rates"`, a learning
+    rate for each array that adapts, and `"norms"`, which are added to the scales and offsets of
+    this library's batch norm. Batch norm does not adapt. Test steps beyond `inner_steps` reuse the
+    last step's values. The metric `task_loss` is the query loss after the last step.
 
     Args:
-        inner_lr: Where every rate starts.
-        anneal_steps: Over this many steps of `meta_update`, which `"step"` counts, the loss goes
-            from the mean of every inner step's query loss to the last one's alone.
+        inner_lr: The initial value of every learned rate.
+        anneal_steps: Over this many outer steps, the loss changes from the mean query loss of all
+            inner steps to that of the last step alone. The parameter `"step"` counts them.
+
+    Example:
+        >>> network = tsa_jax.models.ConvNet(5, scale=True)
+        >>> learner = tsa_jax.learners.maml_plus_plus(network, tsa_jax.cross_entropy)
     """
     modes.check_mode(bn_mode)
     if inner_steps < 1:
@@ -122,7 +126,9 @@ def maml_plus_plus(
         if inner_steps == 1 or anneal_steps == 0:
             return last, {**metrics, "task_loss": last}
 
-        @jax.checkpoint  # Or `cond` would fill memory for these passes after they have stopped.
+        # Without the checkpoint, `cond` would store these passes' activations even after annealing
+        # has ended.
+        @jax.checkpoint
         def earlier(path: PyTree) -> jax.Array:
             losses, _ = jax.lax.map(on_query, jax.tree.map(lambda x: x[:-1], path))
             return (shares[:-1] @ losses).astype(last.dtype)

@@ -40,8 +40,11 @@ def matching_net(
         temperature: Divides the cosines.
         bn_mode: `transductive`, `support_plus_one` or `support`. It applies to the queries: the
             support is always embedded as a batch of its own.
-        ways: The number of classes, for integer labels. Without it there is a logit for each row
-            of the support, and those of no class are ruled out.
+        ways: The number of classes, for integer labels. Without it there are as many logits as
+            support rows, and those of absent classes are masked.
+
+    Example:
+        >>> learner = tsa_jax.learners.matching_net(tsa_jax.models.ConvNet(), ways=5)
     """
     modes.check_mode(bn_mode)
     if readout not in ("attention", "sum", "regression"):

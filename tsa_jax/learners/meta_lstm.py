@@ -53,6 +53,9 @@ def meta_lstm(
         inner_clip: Clip each element of the inner gradients to this size.
         bn_mode: `transductive`, `support_plus_one` or `support`.
         remat: Recompute inner steps in the backward pass, to save memory.
+
+    Example:
+        >>> learner = tsa_jax.learners.meta_lstm(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
     """
     modes.check_mode(bn_mode)
     if not 0 < inner_lr < 1:
@@ -101,7 +104,10 @@ def meta_lstm(
 
 
 def preprocess(x: jax.Array) -> jax.Array:
-    """Log size and sign along a new first axis; below e^−10, −1 and the value scaled up."""
+    """Encodes `x` for the LSTM as its log magnitude and its sign, along a new first axis.
+
+    Values smaller than e^−10 are encoded as −1 and `x` times e^10, as in the paper.
+    """
     floor = math.exp(-10)
     return jnp.stack([jnp.log(jnp.maximum(jnp.abs(x), floor)) / 10, jnp.clip(x / floor, -1, 1)])
 
@@ -119,6 +125,7 @@ def _init_optimizer(key: jax.Array, units: int, rate: float) -> PyTree:
 
 
 def _update(optimizer: PyTree, state: _State, loss: jax.Array, grad: jax.Array) -> _State:
+    """One step of the LSTM optimizer, applied to every weight independently."""
     losses = jnp.broadcast_to(preprocess(loss)[:, None], (2, grad.size)).astype(grad.dtype)
     inputs = jnp.concatenate([losses, preprocess(grad), state.hidden, jnp.ones_like(grad)[None]])
     write, keep, value, read = jnp.split(optimizer["lstm"] @ inputs, 4)

@@ -25,21 +25,21 @@ class Method(NamedTuple):
             `classify`, `images`, `stored` and `compute_dtype`.
         forwards: The function that `build` passes its `**options` to. The inner loop's settings
             and `method_options` reach it, if it names them.
-        paper: Where its authors' settings differ from MAML's.
-        quick: What `preset="fast"` changes in those.
-        clusterable: TSA can wrap it.
-        prototype_head: It takes `head` and `frozen_blocks`, and on images is warm-started by
-            default.
-        own_network: It builds a network of its own in place of the run's, unless its head is
-            `prototype`.
-        traced_steps: Its `test_steps` may be a traced integer.
-        signature_steps: The setting that holds how many steps tell tasks apart, if one does not.
-        classifies: Whether it can tell classes apart.
-        takes_images: Whether its inputs may be pictures.
+        paper: The settings in which its paper differs from MAML's.
+        quick: The further changes that `preset="fast"` makes.
+        clusterable: Whether TSA can wrap it.
+        prototype_head: Whether it takes `head` and `frozen_blocks`; see `heads.py`.
+        own_network: Whether it builds its own network in place of the run's, when its head is
+            linear.
+        traced_steps: Whether its `test_steps` may be a traced integer.
+        signature_steps: The name of the setting that says how many inner steps its signature takes.
+            If empty, one step is enough.
+        classifies: Whether it supports classification.
+        takes_images: Whether it supports images as inputs.
         warm_start_by_default: If false, a method that takes a prototype head gets that head and a
             warm start only when they are asked for.
-        encodes_support: With a linear head it reads the support set with an encoder of its own,
-            which cannot be run a block at a time.
+        encodes_support: Whether, with a linear head, it has its own encoder of the support set.
+            Such an encoder cannot process the rows in blocks.
     """
 
     title: str
@@ -58,9 +58,10 @@ class Method(NamedTuple):
     encodes_support: bool = False
 
 
-# The usual network outside MAML's own code.
+# The four-block network as most papers after MAML configure it.
 CONV_NET: dict[str, Any] = {"features": "flatten", "norm_scale": True, "outer_clip": 0.0}
-# One task a step, in the nearest mode to the running statistics that these authors test with.
+# For methods whose authors train on one task a step and test with running batch-norm statistics.
+# The `support` mode is the closest to that.
 ONE_TASK: dict[str, Any] = {**CONV_NET, "meta_batch": 1, "bn_mode": "support"}
 
 

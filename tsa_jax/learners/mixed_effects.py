@@ -4,8 +4,9 @@ With `h(x)` the inputs themselves beside a network's features, a task's means or
 
     h(x) · (mean + basis z),    z ~ N(0, I),
 
-where `z` holds an offset for each output and a few slopes. For regression this is ALPaCA's last
-layer. For classes, `z` is found by Newton's method, and the evidence is Laplace's approximation.
+A small support set with a rare class has uninformative labels. So the evidence also includes the
+likelihood of the rows' inputs. Under TSA, this routes a task to the cluster of tasks whose inputs
+resemble its own.
 
 A few rows with a rare class say little through their labels, so the evidence also counts how well
 the rows' inputs suit the model. Under TSA that sends a task to the cluster of tasks that look
@@ -29,7 +30,7 @@ from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
 
 _NEWTON_STEPS, _STEP_SIZES = 5, (1.0, 0.4, 0.1, 0.02, 0.0)
-_NEAR = 0.1
+_NEAR = 0.1  # The final Newton step is taken only if it is no larger than this.
 _FEATURES = 32
 _LEAST_NOISE, _JITTER = 0.01, 1e-6
 # Where each learned scale starts. Slopes and features start small, and grow if the data ask for it.
@@ -45,16 +46,23 @@ class _Posterior(NamedTuple):
 
 
 def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool = True) -> Learner:
-    """A learner for standardized inputs `[rows, columns]`, and targets `[rows, 1]` or one-hot.
+    """A Bayesian mixed-effects model, for regression or classification on tables.
 
-    Its `predict` has the support's `evidence`, and for regression a `distribution`. An empty
-    support gives the typical task. The loss is each query's own negative log-likelihood.
+    Inputs are standardized `[rows, columns]`, and targets are `[rows, 1]` or one-hot.
+    `predict.evidence` gives the support's log marginal likelihood, and in regression
+    `predict.distribution` gives a `Predictive`. An empty support gives the prior. The loss is the
+    mean negative log-likelihood of the queries.
 
     Args:
-        model: Its outputs' `tanh` are the features. It is given the inputs' `arcsinh`, which
-            tames outliers.
+        model: The feature network. It is given the inputs' `arcsinh`, which damps outliers, and the
+            features are the `tanh` of its outputs.
+        classify: Whether the targets are classes.
         rank: In how many directions a task can differ from the mean, besides its offsets.
         by_inputs: Whether the evidence counts the inputs as well as the targets.
+
+    Example:
+        >>> network = tsa_jax.models.MLP((), outputs=32)
+        >>> learner = tsa_jax.learners.mixed_effects(network, classify=False)
     """
     if rank < 0:
         raise UserError(f"rank must be 0 or more, not {rank}.")
@@ -139,7 +147,7 @@ def _basis(params: PyTree) -> jax.Array:
 
 
 def _noise(params: PyTree, hidden: jax.Array) -> jax.Array:
-    """Each row's deviation, within a factor of `e**2` of the typical one."""
+    """Each row's noise standard deviation, within a factor of `e**2` of the typical one."""
     uneven = 2 * jnp.tanh(0.05 * hidden @ params["unevenness"])
     return _LEAST_NOISE + _scale(params, "noise") * jnp.exp(uneven)
 
@@ -150,7 +158,11 @@ def _cleared(batch: Batch | Padded) -> Padded:
 
 
 def _input_evidence(params: PyTree, rows: Padded) -> tuple[jax.Array, jax.Array]:
-    """The level and spread of each input, and their log density: broad if the rows are few."""
+    """Summarizes the support's inputs, and returns that summary and its log density.
+
+    The summary is the first two moments of each column's `tanh`. Its variance under the model is
+    larger when there are fewer rows.
+    """
     squashed, count = jnp.tanh(rows.inputs), rows.mask.sum()
     summary = padding.mean_of_rows(jnp.hstack([squashed, jnp.square(squashed)]), rows.mask)
     variance = jnp.square(_scale(params, "spread")) + _ROW_SPREAD**2 / jnp.maximum(count, 1)
@@ -178,7 +190,7 @@ def _gaussian(prior: jax.Array, design: jax.Array, rows: Padded, noise: jax.Arra
 
 @jax.default_matmul_precision("highest")
 def _laplace(prior: jax.Array, design: jax.Array, rows: Padded) -> PyTree:
-    """The same for classes, around the most probable `z`."""
+    """Like `_gaussian`, for classification, by Laplace's approximation at the mode of `z`."""
 
     def log_joint(z: jax.Array, prior: jax.Array, design: jax.Array) -> jax.Array:
         return jnp.sum(rows.targets * jax.nn.log_softmax(prior + design @ z)) - z @ z / 2
@@ -197,8 +209,8 @@ def _laplace(prior: jax.Array, design: jax.Array, rows: Padded) -> PyTree:
         return tried[jnp.argmax(jax.vmap(log_joint, (0, None, None))(tried, *fixed))]
 
     z = varying.fori_loop(0, _NEWTON_STEPS, improve, jnp.zeros(design.shape[-1]))
-    # Near the mode, where rounding stalls that search, a full step lands on it, and its
-    # derivative is the mode's.
+    # Rounding stalls the line search near the mode, so finish with a full Newton step.
+    # Differentiating that step gives the implicit derivative of the mode.
     step, cholesky = newton(z, prior, design)
     z += step - jax.lax.stop_gradient(step) * (jnp.abs(step).max() > _NEAR)
     return z, cholesky, log_joint(z, prior, design) - jnp.log(jnp.diag(cholesky)).sum()
@@ -209,7 +221,7 @@ def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> 
 
 
 def _preset(run: PartialConfig) -> dict[str, Any]:
-    """One layer of smooth features. Deeper ones learn a small table's training rows by heart."""
+    """Uses one layer of features, because deeper networks overfit a small table."""
     return {"hidden": (), "routing": "evidence", "cluster_lr": 2e-3}
 
 

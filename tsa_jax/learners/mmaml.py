@@ -48,8 +48,13 @@ def mmaml(
         bn_mode: `transductive`, `support_plus_one` or `support`.
         remat: Recompute inner steps in the backward pass, to save memory.
         ways: If given, the encoder is shown integer labels as one-hot rows of this length.
-        masked_encoder: Says that one's own encoder leaves out the rows that `support.mask` does.
-            Without it, padded batches are refused.
+        masked_encoder: Set it if your own encoder ignores the rows where `support.mask` is false.
+            Otherwise padded batches are refused.
+
+    Example:
+        >>> from tsa_jax.models.modulated import ModulatedMLP, SequenceEncoder
+        >>> network, encoder = ModulatedMLP(outputs=1), SequenceEncoder()
+        >>> learner = tsa_jax.learners.mmaml(network, encoder, tsa_jax.mean_squared_error)
     """
     modes.check_mode(bn_mode)
     network, modulator = as_model(model), as_model(encoder)
@@ -105,10 +110,10 @@ def mmaml(
 
 
 def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any) -> Learner:
-    """MMAML around `proto_maml`, whose `options` it takes, on a network that may be trained.
+    """MMAML with a prototype head, for a warm-started network. It takes `proto_maml`'s options.
 
-    The encoder reads that network's features. FiLM after a batch norm is the same as a change to
-    the norm's scale and offset, and is made as one, so the network needs no layers for it.
+    The encoder reads the network's own features. FiLM after a batch norm is equivalent to changing
+    that norm's scale and offset. It is applied in that way, so the network needs no FiLM layers.
     """
     options["prototypes"] = True
     base = maml_with_head(model, loss_fn, body=body, **options)
@@ -170,7 +175,7 @@ def _build(
     **options: Any,
 ) -> Learner:
     if head == "prototype":
-        options.pop("masked_encoder", None)  # This encoder always is.
+        options.pop("masked_encoder", None)  # This encoder always ignores padding.
         return builder(proto_mmaml)(
             network,
             loss_fn,

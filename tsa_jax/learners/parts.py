@@ -1,4 +1,4 @@
-"""What learners share so that each takes padding, dropout and either form of labels."""
+"""Building blocks that give every learner padding, dropout, and integer or one-hot labels."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from tsa_jax.models.model import Model, split_key
 
 
 class _Limited(NamedTuple):
-    """The context of a task that has only some of the classes."""
+    """The batch-norm context of a task, with the mask of its real classes."""
 
     norm: PyTree
     classes: Array
@@ -30,7 +30,7 @@ def batch_loss(
 
 
 def context_of(network: Model, weights: PyTree, support: Batch, mode: str) -> PyTree:
-    """What `respond` needs to know about the support set."""
+    """What `respond` needs from the support set: its batch-norm context and its class mask."""
     norm = modes.remember(network, weights, support.inputs, mode, mask=support.mask)
     return norm if support.classes is None else _Limited(norm, support.classes)
 
@@ -38,7 +38,7 @@ def context_of(network: Model, weights: PyTree, support: Batch, mode: str) -> Py
 def respond(
     network: Model, weights: PyTree, context: PyTree, inputs: PyTree, mode: str, **options: Any
 ) -> PyTree:
-    """`modes.answer`, with the classes that the support's task lacks ruled out."""
+    """The network's outputs on queries, with the logits of padded classes masked."""
     norm, classes = context if isinstance(context, _Limited) else (context, None)
     return mask_logits(modes.answer(network, weights, norm, inputs, mode, **options), classes)
 
@@ -64,7 +64,7 @@ def fitted(
     loss_fn: LossFn,
     bn_mode: str,
 ) -> Learner:
-    """A learner that adapts with no inner loop, and trains on the loss of its answers.
+    """Builds a learner that adapts in closed form, and trains on its query loss.
 
     Args:
         fit: `(params, key, support, mode) -> adapted`. The key is None outside training.
@@ -89,8 +89,9 @@ def fitted(
 def with_one_hot(support: Batch, ways: int | None) -> Any:
     """`support` with its padding cleared, and any integer labels made one-hot.
 
-    Shapes cannot depend on values. So if neither `ways` nor `support.classes` gives the number of
-    classes, there is room for as many as there are rows, and those with no row are padding.
+    Shapes cannot depend on values under `jit`. So if neither `ways` nor `support.classes` gives the
+    number of classes, it is taken to be the number of rows, and classes with no example are marked
+    as padding.
     """
     batch = cleared(support)
     if not has_labels(batch):
@@ -104,7 +105,7 @@ def with_one_hot(support: Batch, ways: int | None) -> Any:
 
 
 def classified(method: str, support: Batch, ways: int | None) -> Any:
-    """`with_one_hot`, for a method that refuses targets that cannot be class labels."""
+    """Like `with_one_hot`, but refuses targets that are not class labels, naming the `method`."""
     batch = with_one_hot(support, ways)
     if getattr(batch.targets, "ndim", 0) != 2 or batch.targets.shape[1] < 2:
         raise UserError(

@@ -27,9 +27,9 @@ from tsa_jax.models.partition import split_offsets
 _SHARPNESS = 10.0  # What cosines are multiplied by at the start of training.
 _REFINEMENTS = 5
 # For refining prototypes on the queries. Chosen on CIFAR-FS's validation classes.
-_QUERY_WEIGHT = 1 / 3  # What a query counts for in a prototype, beside an example.
+_QUERY_WEIGHT = 1 / 3  # The weight of a query in a prototype, relative to a support example.
 _MOST_WEIGHT = 5  # All the queries together count for no more than this many examples a class.
-_SHARE_WEIGHT = 0.5  # Of a class's log share of the queries, in its logit.
+_SHARE_WEIGHT = 0.5  # The weight of a class's log share of the queries in its logit.
 _PRIOR_QUERIES = 2  # Added to each class's count, in estimating those shares.
 
 
@@ -57,7 +57,9 @@ def proto_maml(
     inner_loss: str = "plain",
     mirror_average: bool = False,
 ) -> Learner:
-    """A classifier. `model` returns features; other options are `maml`'s.
+    """A MAML classifier with a prototype head, after Proto-MAML (Triantafillou et al. 2020).
+
+    `model` returns features, with no output layer. Options that are not listed are `maml`'s.
 
     Features are centred on the mean of the examples that `bn_mode` names. In `transductive`
     mode they are centred on the stored centre or the support. The queries then refine the
@@ -67,14 +69,17 @@ def proto_maml(
         stored: Keep batch-norm statistics and a feature centre among the parameters (`"stats"`
             and `"centre"`), for a warm start to fill in. The network then uses those statistics
             in every mode, and `bn_mode="stored"` uses that centre.
-        ways: The number of classes, for integer labels. Without it there is a logit for each row
-            of the support, and those of no class are ruled out.
-        inner_loss: What the inner steps descend. `plain` scores each example against prototypes
-            that it is part of, and so is small from the start. `held_out` leaves it out of its
-            class's prototype, unless it is alone there. `shifted` scores a shifted copy of each
-            image against the prototypes of the originals.
-        mirror_average: `adapt` and `predict` average the features of each image and its mirror
-            image. It needs `stored`, and images whose class a flip keeps.
+        ways: The number of classes, for integer labels. Without it there are as many logits as
+            support rows, and those of absent classes are masked.
+        inner_loss: The loss that the inner steps minimize. `plain` scores each example against
+            prototypes that include it, so the loss is small from the start. `held_out` leaves the
+            example out of its class's prototype, unless the class has no other. `shifted` scores a
+            randomly shifted copy of each image against the prototypes of the originals.
+        mirror_average: Make `adapt` and `predict` average the features of each image and its mirror
+            image. It needs `stored`, and classes that a horizontal flip does not change.
+
+    Example:
+        >>> learner = tsa_jax.learners.proto_maml(tsa_jax.models.ConvNet(), inner_steps=3)
     """
     if inner_loss not in INNER_LOSSES:
         raise UserError(f"inner_loss must be one of {', '.join(INNER_LOSSES)}: {inner_loss!r}.")
@@ -198,11 +203,12 @@ def proto_maml(
 def _logits(
     params: PyTree, context: _Context, features: jax.Array, mode: str, mask: Array = None
 ) -> jax.Array:
+    """The logits of the queries' `features`. `mode` says which mean they are centred on."""
     if mode == "support_plus_one":
         return jax.vmap(lambda row: _logits(params, context, row[None], "pooled")[0])(features)
     queries, sums = _centred(params, context, features, mode, mask)
     logits = _scores(params, context, queries, sums)
-    # Only training comes here in this mode, and its tasks have as many queries of each class.
+    # In transductive mode only training reaches this loop, and training tasks are balanced.
     for _ in range(_REFINEMENTS if mode == "transductive" else 0):
         refined = sums + blank(jax.nn.softmax(logits), mask).T @ queries
         logits = _scores(params, context, queries, refined)
@@ -212,10 +218,10 @@ def _logits(
 def _refined_logits(
     params: PyTree, context: _Context, features: jax.Array, mode: str, mask: Array
 ) -> jax.Array:
-    """Soft k-means on queries whose classes may be far from equally common.
+    """Transductive logits: soft k-means on the queries, allowing for imbalanced classes.
 
-    A common class would pull the queries' mean towards itself, so `mode` names another centre.
-    It would also capture the prototypes of rare classes, unless its share counts in its favour.
+    A common class would dominate the queries' mean, so `mode` names another centre. It would also
+    attract the prototypes of rare classes, so each class's estimated share is added as a log prior.
     """
     queries, sums = _centred(params, context, features, mode, mask)
     logits = _scores(params, context, queries, sums)
@@ -233,7 +239,7 @@ def _refined_logits(
 def _centred(
     params: PyTree, context: _Context, features: jax.Array, mode: str, mask: Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The queries, centred and of unit length, and the sum of each class's examples likewise."""
+    """Centres and normalizes the features. Returns the queries, and each class's support sum."""
     support = context.support
     known = Padded(support.inputs, None, support.mask)
     if mode == "stored":

@@ -17,7 +17,9 @@ from tsa_jax.models import modes
 from tsa_jax.models.model import as_model
 
 _SCALE = 10.0  # What logits are multiplied by at the start of training.
-_LEAST = 1e-6  # Of the kernel's largest entry: below it, rounding makes the system singular.
+# The smallest ridge, relative to the Gram matrix's largest entry. Below it, rounding makes the
+# system singular.
+_LEAST = 1e-6
 
 
 class _Context(NamedTuple):
@@ -48,8 +50,11 @@ def r2d2(
         classify: Fit one-hot labels, and multiply the answers by a learned scale to make logits.
             Otherwise fit the targets, `[rows]` or `[rows, outputs]`, as they are.
         bn_mode: `transductive`, `support_plus_one` or `support`. It applies to the queries.
-        ways: The number of classes, for integer labels. Without it there is a logit for each row
-            of the support, and those of no class are ruled out.
+        ways: The number of classes, for integer labels. Without it there are as many logits as
+            support rows, and those of absent classes are masked.
+
+    Example:
+        >>> learner = tsa_jax.learners.r2d2(tsa_jax.models.ConvNet(), tsa_jax.cross_entropy)
     """
     modes.check_mode(bn_mode)
     if not (isinstance(penalty, int | float) and penalty > 0):
@@ -94,7 +99,7 @@ def _with_ones(features: jax.Array) -> jax.Array:
 
 @jax.default_matmul_precision("highest")
 def _ridge(x: jax.Array, y: jax.Array, ridge: jax.Array) -> jax.Array:
-    """(XᵀX + ridge I)⁻¹Xᵀy, through a system as large as the rows or the columns, if fewer."""
+    """Computes (XᵀX + ridge I)⁻¹Xᵀy in its primal or dual form, whichever is smaller."""
 
     def solve(gram: jax.Array, right: jax.Array) -> jax.Array:
         diagonal = jnp.maximum(ridge, _LEAST * gram.max()) * jnp.eye(len(gram), dtype=gram.dtype)
@@ -110,6 +115,7 @@ def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> 
 
 
 def _clusters(run: PartialConfig) -> dict[str, Any]:
+    """The clustering defaults. Refuses settings that need adapted weights, which R2D2 lacks."""
     by_weights = run.get("signature") in ("weights", "magnitude")
     if run.clustered and (not run.images or by_weights or run.get("routing") == "initializations"):
         raise UserError(

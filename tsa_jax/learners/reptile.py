@@ -51,6 +51,9 @@ def reptile(
             which has its own rate. It starts afresh on each task.
         inner_clip: Clip each element of the inner gradients to this size.
         bn_mode: `transductive`, `support_plus_one` or `support`.
+
+    Example:
+        >>> learner = tsa_jax.learners.reptile(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
     """
     modes.check_mode(bn_mode)
     named = {"adam": optax.adam(inner_lr, b1=0.0), "sgd": optax.sgd(inner_lr)}
@@ -102,9 +105,10 @@ def reptile(
 
 
 def minibatch(key: jax.Array, examples: Any, index: int | jax.Array, size: int | None) -> Any:
-    """Slice number `index` of an endless run of shuffles; all the examples if `size` allows.
+    """Minibatch number `index`, from examples that are reshuffled every epoch.
 
-    Only real rows are drawn, and the same ones with padding as without.
+    If `size` is None or covers all the examples, they are all returned. Only real rows are drawn,
+    and padding does not change which.
     """
     total, mask = count_rows(examples.inputs), examples.mask
     if not size or size >= total:

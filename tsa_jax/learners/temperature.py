@@ -1,10 +1,10 @@
 """Temperature scaling (Guo et al. 2017) from a classifier's answers on held-out examples.
 
-A few examples cannot fix a temperature alone, so the share that they get right is combined with
-a prior over the accuracy. The prior allows for three cases: that the classifier's own
-probabilities are about right; that the labels have nothing to do with the images; and that the
-accuracy is anything between chance and 100%. The temperature then makes the mean confidence
-equal to the posterior mean of the accuracy. It never changes which class is the likeliest.
+A few examples are too few to fit a temperature, so their accuracy is combined with a prior. The
+prior is a mixture of three cases: the classifier is already about calibrated; the labels are
+unrelated to the images; or the accuracy is anywhere between chance and 100%. The temperature then
+makes the mean confidence equal to the posterior mean of the accuracy. It never changes which class
+is the likeliest.
 """
 
 import jax
@@ -33,7 +33,7 @@ def log_scale(logits: jax.Array, labels: jax.Array) -> jax.Array:
         confidence = jax.nn.softmax(logits * jnp.exp(log)).max(1)
         return jnp.sum(tested * confidence) / jnp.maximum(count, 1)
 
-    # Each scale stands for the accuracy that it claims, from chance up to 100%.
+    # Each candidate scale implies an accuracy, its mean confidence, from chance up to 100%.
     claims = jax.lax.cummax(jax.lax.map(mean_confidence, _LOG_SCALES))
     widths = jnp.asarray(jnp.gradient(claims))
     prior = (

@@ -30,7 +30,7 @@ from tsa_jax.core.types import (
 
 
 class Mixed(NamedTuple):
-    """What a soft route's clusters have adapted to.
+    """The result of adapting every cluster's initialization to one task, under a soft route.
 
     Attributes:
         log_weights: `[clusters]`, the logarithms of weights that sum to 1.
@@ -44,11 +44,22 @@ class Mixed(NamedTuple):
 
 
 def tsa(base: Learner, route: Route) -> Learner:
-    """Wraps `base` so that each task starts from the initialization that `route` picks.
+    """Task-similarity-aware meta-learning, or TSA (Zhou et al. 2021).
+
+    It wraps `base` so that each task starts from the initialization that `route` picks.
 
     Its parameters are a `Clustered`, which `cluster_tasks` makes from a trained `base` and
     `cluster_update` trains. `adapt` returns `(cluster, adapted)`. With a soft route, `cluster` is
     the likeliest one, and `adapted.log_weights` has the weights of all.
+
+    Args:
+        base: A learner whose `adapt` returns an `Adapted`, such as `maml`.
+        route: `(params, key, support) -> cluster`, such as `route_by_centroid` returns.
+
+    Example:
+        >>> base = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+        >>> route = tsa_jax.learners.route_by_centroid(tsa_jax.signatures.magnitude(base))
+        >>> learner = tsa_jax.learners.tsa(base, route)
     """
 
     def init(key: jax.Array, support: Batch) -> Clustered:
@@ -79,6 +90,8 @@ def tsa(base: Learner, route: Route) -> Learner:
 
 
 def _mixture(base: Learner, route: SoftRoute) -> Learner:
+    """TSA with a soft route: every cluster adapts, and their predictions are mixed."""
+
     def adapt(params: Clustered, key: jax.Array, support: Batch) -> tuple[jax.Array, Mixed]:
         log_weights = route.log_weights(params, key, support)
         each = jax.vmap(base.adapt, (0, None, None))(params.initializations, key, support)
@@ -130,5 +143,5 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
 
 
 def _weighted_sum(weights: jax.Array, rows: jax.Array) -> jax.Array:
-    """A row with no weight adds nothing, even if it is not finite."""
+    """Sums over the first axis. A row of weight zero adds nothing, even if it is not finite."""
     return jnp.sum(jnp.where(weights > 0, rows.T, 0) * weights, axis=-1).T

@@ -16,18 +16,19 @@ from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree,
 from tsa_jax.learners.heads import builder, maml_with_head
 from tsa_jax.learners.method import CONV_NET, Method
 
-# The drift is looked at this often in `patience` steps, and must rise this much more than it falls.
+# The drift is checked _CHECKS times in `patience` steps. A basis is added once it has risen at
+# _RISES more checks than it has fallen.
 _CHECKS, _RISES = 20, 17
 
 
 class Growth(NamedTuple):
-    """When to add a basis. All are floats, as parameters must be.
+    """The counters that decide when to add a basis. They are floats, as all parameters must be.
 
     Attributes:
         count: The bases in use.
         age: Outer steps since the last was added.
-        drift, seen: The running mean of the drift, now and at the last look.
-        rises: The looks at which it rose, less those at which it fell; never below 0.
+        drift, seen: The running mean of the drift, now and at the last check.
+        rises: How many more checks found it rising than falling; never below 0.
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -62,19 +63,27 @@ def xb_maml(
 ) -> Learner:
     """Expandable basis parameters for MAML (Lee and Yoon 2024). Other options are `maml`'s.
 
-    The first basis is `"weights"` among the parameters, and `"others"` stacks the rest, in use
-    or not. `meta_update` adds them. The metrics are `task_loss`, without the penalty; `bases`;
-    and `drift`, the distance of the adapted weights from the bases' span over their length,
-    which is 0 once no more can be added.
+    A task starts from a weighted mean of several initializations, the bases. The first basis is
+    `"weights"` among the parameters, and `"others"` has a row for each further one that there is
+    room for. `meta_update` adds bases during training.
+
+    The metrics are `task_loss`, which leaves out the orthogonality penalty; `bases`, their number;
+    and `drift`, the distance from the adapted weights to the span of the bases, relative to the
+    weights' norm. The drift is reported as 0 once no more bases can be added.
 
     Args:
         temperature: A basis has the share softmax(-its mean support loss / temperature).
         orthogonality: The weight of the penalty on the bases' absolute dot products.
-        least_bases: This many are added at once, one an outer step.
-        most_bases: There is room for this many.
+        least_bases: Bases are added at every outer step until there are this many.
+        most_bases: The largest number of bases. Memory is allocated for all of them.
         patience: A basis is added when the drift has risen for about this many outer steps.
         noise: A new basis is the mean of the others plus noise of this standard deviation.
-        prototypes: Adapt as `proto_maml` does, which the later options are for.
+        prototypes: Use the prototype head of `proto_maml`, which also explains `stored`, `ways`,
+            `mirror_average` and `inner_loss`.
+
+    Example:
+        >>> network = tsa_jax.models.ConvNet(5)
+        >>> learner = tsa_jax.learners.xb_maml(network, tsa_jax.cross_entropy, most_bases=4)
     """
     whole = all(isinstance(x, int) for x in (least_bases, most_bases, patience))
     if not (whole and 1 <= least_bases <= most_bases and patience >= 1):
@@ -161,7 +170,9 @@ def _bases(params: PyTree) -> tuple[jax.Array, Any, jax.Array]:
 
 @jax.default_matmul_precision("highest")
 def _drift(point: jax.Array, bases: jax.Array, count: jax.Array) -> jax.Array:
-    # New bases are all but parallel. Their differences from the first have the same span.
+    """The distance from `point` to the span of the bases in use, relative to its norm."""
+    # New bases are nearly parallel. Their differences from the first have the same span, and are
+    # better conditioned.
     order = jnp.arange(len(bases))
     rows = jnp.where(((order > 0) & (order < count))[:, None], bases - bases[0], bases)
     rows = rows * jax.lax.rsqrt(jnp.square(rows).sum(1, keepdims=True) + 1e-30)
@@ -176,7 +187,10 @@ def _begin(count: jax.Array) -> Growth:
 
 
 def _track_drift(growth: Growth, drift: jax.Array, patience: int) -> Growth:
-    """The mean is over about `patience / 2` steps, and is not looked at until it has as many."""
+    """Updates the drift's running mean, and counts whether it rose or fell.
+
+    The mean covers about `patience / 2` steps, and nothing is counted until that many have passed.
+    """
     age, memory = growth.age + 1, max(patience // 2, 1)
     mean = growth.drift + (drift - growth.drift) / jnp.minimum(age, memory)
     check = age % max(patience // _CHECKS, 1) == 0
@@ -197,7 +211,7 @@ def _paper(run: PartialConfig) -> dict[str, Any]:
 
 
 def _quick(run: PartialConfig) -> dict[str, Any]:
-    # A short run has no time to wait for the drift.
+    # A short run would end before the drift added a basis, so all are added at the start.
     options = {"least_bases": 4, "most_bases": 4, "temperature": 1.0, "orthogonality": 0.0}
     return {"method_options": options} | ({"filters": 32, "meta_batch": 4} if run.images else {})
 

@@ -1,4 +1,4 @@
-"""Networks, and the layers and adapter for meta-learning your own."""
+"""The built-in networks, their layers, and `as_model`, which wraps a network of your own."""
 
 from tsa_jax.models.layers import BatchNorm, ConvBlock
 from tsa_jax.models.model import Model, as_model

@@ -1,8 +1,8 @@
-"""A small adapter on a frozen network's features: it learns what to ignore, and where to look.
+"""A small trainable adapter on a frozen network's features.
 
-A *view* of an image is one summary after some block, or the coarse map. The adapter has two
-blocks. In the first, each view is centred, loses part of its length along a few directions, and
-is scaled to unit length. In the second, a gate for each view says how much it counts.
+A *view* of an image is one part of its summary after some block, or its coarse feature map. The
+adapter has two blocks. The first centres each view, shrinks it along a few learned directions, and
+normalizes it to unit length. The second weights the views by learned gates, and concatenates them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,8 +18,9 @@ from tsa_jax.models.architecture import Architecture
 from tsa_jax.models.pretrained.features import MAP
 
 _BLOCKS = 2
-_FAINT = 1e-3  # Directions start this long, since at zero they would have no gradient.
-# Gates are logarithms with far to go. They are stored divided by this, to share one outer rate.
+_FAINT = 1e-3  # The initial scale of the directions. At zero they would have no gradient.
+# The gates are log weights that must move much further than other parameters. They are stored
+# divided by this, so that one outer learning rate suits all.
 _PACE = 30.0
 
 Classes = Sequence[tuple[slice, float]]
@@ -27,7 +28,7 @@ Classes = Sequence[tuple[slice, float]]
 
 
 class _Shrink(nn.Module):
-    """`[n, views, cells, width]`, with a view's cells sharing its directions."""
+    """Centres, shrinks and normalizes `[n, views, cells, width]`, with directions for each view."""
 
     rank: int
 
@@ -37,7 +38,8 @@ class _Shrink(nn.Module):
         x = x.astype(jnp.float32) - self.param("centre", nn.initializers.zeros, x.shape[1:])
         if self.is_initializing():
             self.param("directions", nn.initializers.normal(_FAINT), (count, width, self.rank))
-        directions: Array = self.get_variable("params", "directions")  # Of whichever rank.
+        # Its rank may differ from `self.rank`.
+        directions: Array = self.get_variable("params", "directions")
         rows = [x[:, i].reshape(-1, width) for i in range(count)]
         kept = [row - row @ d @ d.T for row, d in zip(rows, directions, strict=True)]
         return jnp.stack([unit_length(row.reshape(len(x), -1)) for row in kept], 1)
@@ -71,7 +73,7 @@ class Adapter(nn.Module):
 
 
 def whitening(features: Mapping[str, np.ndarray], classes: Classes, rank: int) -> PyTree:
-    """The first block's weights, in closed form: they shrink what varies within a class.
+    """Computes the first block's weights in closed form, to shrink within-class variation.
 
     With S the covariance within classes and s its mean variance, this is whitening by
     (S + s I)^(-1/2), kept to the leading directions and scaled to leave the others as they are.

@@ -1,8 +1,8 @@
-"""Running a network over more rows than fit in memory at once, with the result of one pass.
+"""Running a network on more rows than fit in memory, with the same result as one pass.
 
-Rows go through the network a block at a time, and a gradient computes each block again in place
-of keeping its activations. Batch norm ties the rows together, so its statistics are first summed
-over all the blocks, and then held fixed. A learner sees an ordinary `Model`, so its prototypes,
+Rows go through the network a block at a time, and the backward pass recomputes each block instead
+of storing its activations. Batch norm couples the rows, so its statistics are first accumulated
+over all the blocks, and then used for each. A learner sees an ordinary `Model`, so its prototypes,
 losses and gradients are those of the whole batch.
 """
 
@@ -25,7 +25,7 @@ _Path = tuple[str, ...]
 
 
 def blockwise(network: Any, size: int, *, built_in: bool) -> Model:
-    """`network`, with at most `size` rows in it at once.
+    """Wraps `network` so that it processes at most `size` rows at a time.
 
     Args:
         built_in: Whether it is one of this library's networks, whose batch norms can be measured
@@ -53,7 +53,7 @@ def blockwise(network: Any, size: int, *, built_in: bool) -> Model:
 
 
 class _Blocks:
-    """Consecutive blocks of rows. The last reaches back into the one before it, to be as large."""
+    """Consecutive blocks of rows of equal size. The last may overlap the one before it."""
 
     def __init__(self, inputs: PyTree, size: int, key: Any, mask: Array) -> None:
         self._inputs, self._size, self._key = inputs, size, key
@@ -129,7 +129,7 @@ def _measure(
 
 
 def _watching(note: Callable[[nn.Module, jax.Array], None]) -> Any:
-    """A context in which `note` gets each layer that normalizes, and its input."""
+    """A context in which `note(layer, inputs)` is called for each layer that has a batch norm."""
 
     def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         if context.method_name == "__call__" and isinstance(context.module, BatchNorm | ConvBlock):

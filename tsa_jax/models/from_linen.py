@@ -1,12 +1,12 @@
-"""A Linen module as a `Model`'s two functions.
+"""Wrapping a Linen module as the two functions of a `Model`.
 
-Flax's own layers are steered as they are called. Dropout is off without a key. A batch norm that
-has no statistics to use normalizes by the batch, with a momentum of 0, which leaves exactly that
-batch's moments in its running averages.
+Calls to Flax's own layers are intercepted. Dropout is turned off unless there is a key. A batch
+norm that has no statistics to use normalizes by the batch with a momentum of 0, so that its running
+averages end up as exactly that batch's moments.
 
-`nn.jit` reuses a block's earlier trace without calling its layers, so they would not be steered.
-Whatever the steering depends on is therefore put among the scope's flags, which are part of the
-key of that cache.
+`nn.jit` reuses a block's earlier trace without calling its layers, which would bypass the
+interception. Everything that the interception depends on is therefore added to the Flax scope's
+flags, which are part of that cache's key.
 """
 
 import contextlib
@@ -31,7 +31,10 @@ _Path = tuple[str, ...]
 
 
 def split_variables(given: PyTree) -> tuple[PyTree, dict[str, PyTree]]:
-    """The parameters and the other collections, from all of a module's variables or the former."""
+    """Splits a module's variables into parameters and other collections.
+
+    `given` may also be the parameters alone.
+    """
     if not isinstance(given, Mapping) or not {"params", _AVERAGES} & set(given):
         return given, {}
     # Our moments are those of whichever batch `init` saw, and not a state to keep.
@@ -40,20 +43,21 @@ def split_variables(given: PyTree) -> tuple[PyTree, dict[str, PyTree]]:
 
 
 def from_linen(module: nn.Module, state: Mapping[str, PyTree]) -> tuple[Any, Any]:
-    """`init` and `apply`. `state` holds the collections other than parameters, which stay fixed."""
+    """Returns `init` and `apply`. `state` holds the other collections, which never change."""
     averages = flatten_dict(state.get(_AVERAGES, {}))
     trained = {
         path[:-1]
         for path, mean in averages.items()
         if path[-1] == "mean" and is_trained(mean, averages.get((*path[:-1], "var"), 1))
     }
-    # `use_running_average=not train` must not leave trained averages for prediction alone.
+    # A module with a `train` switch often passes `use_running_average=not train`. Its trained
+    # averages must then be used in training too, or training and prediction would differ.
     has_switch = any(name in vars(module) for name in switches(True)) or bool(
         named_by(module.__call__, switches(True))
     )
 
-    # Replaced whenever one of Flax's batch norms is traced, so that no such trace is reused. How
-    # it is steered depends on its path, which is not in `nn.jit`'s key.
+    # How a batch norm is intercepted depends on its path, which is not in `nn.jit`'s cache key. So
+    # this token is replaced whenever one is traced, and no such trace is reused.
     last_norm = [object()]
 
     def init(key: jax.Array, inputs: PyTree) -> PyTree:
@@ -110,7 +114,7 @@ def _call_with_flags(**flags: Any) -> Callable[..., PyTree]:
 
 
 def _switched(module: nn.Module, training: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """The module, and the arguments for its call, that say whether it is training."""
+    """Sets the module's training switches. Returns the module, and the keywords for its call."""
     options = named_by(module.__call__, switches(training))
     # A switch that is both an attribute and an argument may be set in only one of the places.
     fields: dict[str, Any] = {
@@ -122,7 +126,13 @@ def _switched(module: nn.Module, training: bool) -> tuple[nn.Module, dict[str, A
 
 
 def _intercepted(training: bool, is_fixed: Callable[[_Path, bool], bool]) -> Any:
-    """A context in which Flax's batch norms, and layers that can be `deterministic`, obey."""
+    """A context that controls Flax's batch norm, dropout and convolution layers.
+
+    Args:
+        training: Whether layers with a `deterministic` switch may be random.
+        is_fixed: `(path, use_running_average) -> bool`, whether a batch norm uses stored statistics
+            and not the batch's.
+    """
 
     def intercept(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
@@ -134,7 +144,8 @@ def _intercepted(training: bool, is_fixed: Callable[[_Path, bool], bool]) -> Any
         if context.method_name != "__call__" or name not in vars(layer):
             return call(*args, **kwargs)
         if is_norm and context.orig_method.func is not inspect.unwrap(nn.BatchNorm.__call__):
-            return call(*args, **kwargs)  # A subclass's own method, on its way to Flax's.
+            # This is a subclass's method. Flax's own is intercepted when that calls it.
+            return call(*args, **kwargs)
         bound = inspect.signature(context.orig_method).bind(*args, **kwargs)
         argument = bound.arguments.get(name)
         asked = getattr(layer, name) if argument is None else argument
@@ -156,6 +167,7 @@ def _intercepted(training: bool, is_fixed: Callable[[_Path, bool], bool]) -> Any
 
 @contextlib.contextmanager
 def _overridden(layer: nn.Module, fields: Mapping[str, Any]) -> Iterator[None]:
+    """Temporarily sets attributes of a layer, although Linen modules are immutable."""
     before = {name: getattr(layer, name) for name in fields}
     vars(layer).update(fields)
     try:
@@ -166,6 +178,7 @@ def _overridden(layer: nn.Module, fields: Mapping[str, Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _explained() -> Iterator[None]:
+    """Turns two common Flax errors into messages that name the remedy."""
     try:
         yield
     except errors.InvalidRngError as error:

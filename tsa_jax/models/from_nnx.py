@@ -1,4 +1,4 @@
-"""An NNX module, or a function that builds one, as a `Model`'s two functions.
+"""Wrapping an NNX module, or a function that builds one, as the two functions of a `Model`.
 
 Parameters are plain nested dicts. Each call works on a fresh copy of the module, so the user's
 own is never changed, and whatever a call writes is dropped.
@@ -22,14 +22,14 @@ from tsa_jax.models.layers import is_trained, norm_mask, only_rows
 
 
 def parameters_of(given: Any) -> PyTree:
-    """The parameters of a module or an `nnx.State` as nested dicts, which pass unchanged."""
+    """The parameters of a module or an `nnx.State` as nested dicts. Dicts are returned as given."""
     if isinstance(given, nnx.Module):
         given = nnx.state(given, nnx.Param)
     return nnx.to_pure_dict(given) if isinstance(given, nnx.State) else given
 
 
 def from_factory(factory: Callable[..., Any]) -> tuple[Any, Any]:
-    """`init` and `apply`, from a function of `nnx.Rngs`, or of a `key` or `seed` to make them."""
+    """`init` and `apply` for a function that builds a module from `rngs`, `key` or `seed`."""
 
     def build(key: jax.Array) -> nnx.Module:
         options = {"key": key, "seed": key, "rngs": nnx.Rngs(key)}
@@ -73,7 +73,8 @@ def from_nnx(module: Any) -> tuple[Any, Any]:
         values, given = flatten_dict(parameters_of(params)), flatten_dict(stats or {})
         network = nnx.merge(graph, unflatten_dict({p: values[p] for p in paths}), *rest, copy=True)
         options: dict[str, Any] = named_by(network.__call__, switches(key is not None))
-        # `use_running_average=not train` must not leave trained averages for prediction alone.
+        # A module with a `train` switch often passes `use_running_average=not train`. Its trained
+        # averages must then be used in training too, or training and prediction would differ.
         keeps = (True, False) if options else (True,)
         rngs = parameters(network.__call__).get("rngs")
         if rngs and (key is not None or rngs.default is rngs.empty):
@@ -111,7 +112,8 @@ class _StatelessNorm(nnx.BatchNorm):
     NNX's own batch norm stops the gradient of what it stores, which a meta-gradient needs.
     """
 
-    keeps: tuple[bool, ...]  # The values of the call's argument that also fix the averages.
+    # The values of the argument `use_running_average` for which stored averages are kept.
+    keeps: tuple[bool, ...]
 
     def __call__(self, x: Any, use_running_average: Any = None, *, mask: Any = None) -> Any:
         if not self.use_running_average and use_running_average not in self.keeps:
@@ -149,7 +151,7 @@ def _switch_dropout(layer: Any, training: bool) -> None:
 
 
 def _become(layer: Any, kind: type) -> None:
-    """Puts `kind` in the place of its parent class, under any subclass of the user's."""
+    """Changes the layer's class to use `kind`'s methods, while keeping any subclass's overrides."""
     object.__setattr__(layer, "__class__", _combined(layer.__class__, kind))
 
 

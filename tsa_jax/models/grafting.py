@@ -1,4 +1,8 @@
-"""Moving a network's weights into and out of a learner's parameters, wherever it keeps them."""
+"""Copying a network's weights into and out of a learner's parameters.
+
+Learners nest a network's weights in different ways, for example under `body` and `head` (see
+`partition.py`). So each array is found by its shape and by the end of its path.
+"""
 
 from typing import Any
 
@@ -14,6 +18,12 @@ def graft(params: PyTree, warm: PyTree) -> PyTree:
     """Puts what `warm_start` returned into a learner's parameters.
 
     A learner that stores statistics, as `proto_maml(stored=True)` does, gets those too.
+
+    Example:
+        >>> params = {"weights": {"body": {"kernel": np.zeros(2)}, "head": {"bias": np.zeros(1)}}}
+        >>> grafted = tsa_jax.graft(params, {"weights": {"kernel": np.ones(2)}})
+        >>> grafted["weights"]["body"]["kernel"].tolist()
+        [1.0, 1.0]
     """
     if not _has(params, "weights"):
         return insert(params, warm["weights"])
@@ -31,14 +41,14 @@ def is_weight(params: PyTree) -> PyTree:
 
 
 def weights_within(params: PyTree, like: PyTree) -> PyTree:
-    """The weights of a network shaped as `like`, from among a learner's or a larger network's."""
+    """Extracts the weights that match the tree `like` from a learner's or network's parameters."""
     tree = params["weights"] if _has(params, "weights") and not _has(like, "weights") else params
     leaves = jax.tree.leaves(tree)
     return jax.tree.unflatten(jax.tree.structure(like), [leaves[i] for i in _places(tree, like)])
 
 
 def insert(tree: PyTree, part: PyTree) -> PyTree:
-    """`tree`, with the values of `part` where it holds that part."""
+    """Returns `tree` with each array of `part` written over the array that matches it."""
     leaves, structure = jax.tree.flatten(tree)
     for place, value in zip(_places(tree, part), jax.tree.leaves(part), strict=True):
         leaves[place] = value
@@ -50,7 +60,10 @@ def _has(tree: PyTree, key: str) -> bool:
 
 
 def _places(tree: PyTree, part: PyTree) -> list[int]:
-    """For each array of `part`, the one of its shape in `tree` with the shortest path to it."""
+    """For each leaf of `part`, the index of the matching leaf of `tree`.
+
+    A match has the same shape, and a path that ends with the leaf's. The shortest path wins.
+    """
     held, places = _paths(tree), []
     for path, shape in _paths(part):
         depths = {

@@ -15,9 +15,10 @@ from tsa_jax.models.recurrent import RecurrentAutoencoder
 
 
 class TaskGate(nn.Module):
-    """`(support, size) -> (size values in (0, 1), the reconstruction error)`; see `hsml`.
+    """Maps a support set to a gate in (0, 1) for each of `size` weights; see `hsml`.
 
-    A `neutral` gate is doubled, and starts at exactly 1.
+    It also returns the autoencoder's reconstruction error. With `neutral`, the gates range over (0,
+    2) and start at exactly 1, so that they leave trained weights unchanged.
     """
 
     width: int

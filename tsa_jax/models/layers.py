@@ -1,8 +1,8 @@
-"""Flax layers with stateless batch norm.
+"""Flax layers with stateless batch norm, in each formulation.
 
 A layer normalizes by the statistics in its `moments` collection if it is given any. If not, it
 computes them from the batch, and writes them there when the collection is mutable. Inside
-`only_rows`, it leaves padded rows out of them.
+`only_rows`, padded rows are left out of the statistics.
 """
 
 import contextlib
@@ -32,11 +32,14 @@ _MASK: contextvars.ContextVar[Array] = contextvars.ContextVar("mask", default=No
 
 
 class BatchNorm(nn.Module):
-    """Stateless batch norm over all axes but the last.
+    """Batch norm (Ioffe and Szegedy 2015) over all axes but the last, with no running averages.
 
     Attributes:
         scale: Learn a scale for each channel.
         offset: Learn an offset for each channel.
+
+    Example:
+        >>> norm = tsa_jax.models.BatchNorm(scale=True)
     """
 
     scale: bool = False
@@ -61,6 +64,9 @@ class ConvBlock(nn.Module):
         dtype: The type to compute in. Parameters and statistics stay at least float32.
         formulation: How it is computed; values and derivatives are the same in each. `auto`
             follows `tsa_jax.formulation`, which by default suits the platform.
+
+    Example:
+        >>> block = tsa_jax.models.ConvBlock(filters=32)
     """
 
     filters: int
@@ -132,7 +138,10 @@ def only_rows(mask: Array) -> Iterator[object]:
 
 
 def norm_mask(x: jax.Array, mask: Array = None) -> Array:
-    """Which entries of `x` batch norm counts, within the layer's own `mask`; None if all."""
+    """The entries of `x` that count towards batch statistics, or None if all do.
+
+    It combines the rows of the enclosing `only_rows` with the layer's own `mask`.
+    """
     rows = _MASK.get()
     if rows is None:
         return mask
@@ -145,7 +154,7 @@ def norm_mask(x: jax.Array, mask: Array = None) -> Array:
 
 
 def is_trained(mean: Array, var: Array) -> bool:
-    """Whether running averages have left the 0 and 1 that they start from."""
+    """Whether running averages differ from their initial values, a mean of 0 and variance of 1."""
     if isinstance(mean, jax.core.Tracer) or isinstance(var, jax.core.Tracer):
         return True
     return bool(np.any(np.asarray(mean) != 0) or np.any(np.asarray(var) != 1))
@@ -158,7 +167,7 @@ def _resolved(formulation: str) -> str:
 
 
 def _cheap_pass(fn: Callable[..., Any], form: str) -> Callable[..., Any]:
-    """A cheap pass over a map. On an accelerator, its derivatives keep only its arguments."""
+    """Marks `fn` as cheap, so that accelerators recompute it instead of storing its values."""
     return fn if form in ("cpu", "plain") else _rematerialized(fn)
 
 
@@ -215,7 +224,7 @@ def _normalize(x: jax.Array, mean: jax.Array, var: jax.Array, scale: Any, offset
 
 
 def _rematerialized(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, whose first and second derivatives keep only its arguments."""
+    """Wraps `fn` so that its first and second derivatives store only its arguments."""
     # Each differentiation takes one checkpoint off the forward pass.
     return jax.checkpoint(jax.checkpoint(fn, prevent_cse=False), prevent_cse=False)
 
@@ -230,9 +239,9 @@ def _convolve_by_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 def _max_pool_by_comparison(x: jax.Array) -> jax.Array:
-    """2x2 max-pooling whose derivatives need no select-and-scatter, and keep a byte a window.
+    """2x2 max-pooling whose derivatives avoid select-and-scatter, and store one byte a window.
 
-    As in `reduce_window`, an odd last row or column is dropped, and the first of equals wins.
+    As in `reduce_window`, an odd last row or column is dropped, and ties go to the first value.
     """
     n, h, w, channels = x.shape
     windows = x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, channels)

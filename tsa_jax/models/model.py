@@ -40,8 +40,16 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
             function `apply(params, inputs)`, or a `Model`.
         params: What `init` returns; a plain function must have them. For a Linen module they may
             be all of its variables, and its other collections, such as `batch_stats`, are kept.
-        frozen: A regular expression, or a test, for the dotted names of parameters that never
-            change. They are left out of what `init` returns.
+        frozen: A regular expression, or a predicate, on the dotted names of the parameters that
+            never change. They are left out of what `init` returns.
+
+    Example:
+        >>> params = {"slope": jnp.array(2.0), "bias": jnp.array(1.0)}
+        >>> line = lambda p, x: p["slope"] * x + p["bias"]
+        >>> model = tsa_jax.models.as_model(line, params, frozen="bias")
+        >>> trainable = model.init(jax.random.key(0), jnp.ones(1))
+        >>> list(trainable), model.apply(trainable, jnp.ones(1))[0].tolist()
+        (['slope'], [3.0])
     """
     built = "flax.nnx" in sys.modules and isinstance(network, sys.modules["flax.nnx"].Module)
     if isinstance(network, Model):
@@ -70,17 +78,20 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
 
 
 def freeze(model: Any, values: PyTree, pattern: Pattern) -> Model:
-    """Fixes the parameters that match `pattern` at their `values`; `init` draws only the others.
+    """Freezes the parameters that match `pattern` at their `values`. `init` returns the others.
 
-    `values` may come from a relative of `model`, such as the same network with another head. A
-    parameter that they lack, or have in another shape, is drawn and trained.
+    `values` may come from a related model, such as the same network with another head. A parameter
+    that they lack, or have in another shape, is initialized and trained as usual.
     """
     network, fixed = as_model(model), matching(values, pattern)
     kept = select(values, lambda name, _: name in fixed)
 
     @functools.cache
     def on_device() -> PyTree:
-        """Device arrays become arguments of compiled programs. Making them starts JAX."""
+        """The frozen values as device arrays, which `constants.jit` passes as arguments.
+
+        They are made on first use, since making them starts JAX's backend.
+        """
         with jax.ensure_compile_time_eval():
             return jax.device_put(kept)
 
@@ -120,12 +131,12 @@ def as_body(body: Any) -> Model:
 
 
 def split_key(key: jax.Array | None, count: int = 2) -> Any:
-    """`jax.random.split`, except that no key gives no keys."""
+    """`jax.random.split`, except that a key of None gives a list of None."""
     return [None] * count if key is None else jax.random.split(key, count)
 
 
 def _completed(apply: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `apply` the keywords that it lacks, and hides what the padded rows hold from it."""
+    """Wraps `apply` to accept `key` and `mask`, and overwrites padded rows before it sees them."""
     known = [name for name in ("key", "mask") if takes(apply, name)]
 
     def complete(
@@ -144,7 +155,7 @@ def _completed(apply: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_factory(network: Any) -> bool:
-    """Whether it needs only random keys, where a plain network needs parameters and inputs."""
+    """Whether `network` builds an NNX module from random keys, and is not `apply(params, x)`."""
     if not callable(network) or (isinstance(network, type) and issubclass(network, nn.Module)):
         return False
     found = parameters(network)

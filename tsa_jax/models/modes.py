@@ -32,7 +32,17 @@ def training_mode(mode: str) -> str:
 def remember(
     model: Model, params: PyTree, support_inputs: PyTree, mode: str, *, mask: Array = None
 ) -> PyTree:
-    """What `answer` needs to know about the support set, whose real rows `mask` marks."""
+    """What `answer` needs to know about the support set, whose real rows `mask` marks.
+
+    This is its batch-norm statistics in `support` mode, its inputs in `support_plus_one` mode, and
+    None in `transductive` mode.
+
+    Example:
+        >>> from tsa_jax.models import modes
+        >>> model = tsa_jax.models.as_model(tsa_jax.models.BatchNorm(offset=False))
+        >>> modes.remember(model, {}, jnp.array([[1.0], [3.0]]), "support")["mean"].tolist()
+        [2.0]
+    """
     if mode == "support":
         return as_model(model).apply(params, support_inputs, mask=mask)[1]
     if mode == "support_plus_one":
@@ -55,6 +65,13 @@ def answer(
     Args:
         key: Give one in training, for dropout.
         mask: The real rows among the queries.
+
+    Example:
+        >>> from tsa_jax.models import modes
+        >>> model = tsa_jax.models.as_model(tsa_jax.models.BatchNorm(offset=False))
+        >>> context = modes.remember(model, {}, jnp.array([[1.0], [3.0]]), "support")
+        >>> modes.answer(model, {}, context, jnp.array([[2.0]]), "support").tolist()
+        [[0.0]]
     """
     apply = as_model(model).apply
     if mode != "support_plus_one":

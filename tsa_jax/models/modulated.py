@@ -87,7 +87,7 @@ class SequenceEncoder(nn.Module):
 
 
 class FeatureEncoder(nn.Module):
-    """The end of `ImageEncoder`, on features that another network found. It starts at no change."""
+    """The last layers of `ImageEncoder`, on given features. It starts with γ = β = 0."""
 
     widths: Sequence[int]
     code_size: int = 128

@@ -22,8 +22,12 @@ class MLP(nn.Module):
         outputs: The width of a final linear layer; `None` returns the last hidden layer.
         dtype: The type to compute in. Parameters and outputs stay at least float32.
         activation: `relu` or `tanh`.
-        spread: Each unit of the first layer starts with its bend at another distance from the
-            origin, up to this one. At 0 all bend at the origin, and are slow to move apart.
+        spread: Initialize the first layer's biases so that its units' hyperplanes lie at evenly
+            spaced distances from the origin, up to this one. At 0 they all pass through the origin,
+            and are slow to move apart.
+
+    Example:
+        >>> network = tsa_jax.models.MLP(hidden=(40, 40), outputs=1)
     """
 
     hidden: Sequence[int] = (40, 40)
@@ -52,6 +56,8 @@ def _spread_biases(layer: nn.Dense, inputs: jax.Array, spread: float) -> None:
 class ConvNet(nn.Module):
     """Blocks of 3x3 convolution, batch norm, ReLU and max-pool, then a linear head.
 
+    The defaults give the four-block network of Vinyals et al. (2016), with 32 filters.
+
     Attributes:
         outputs: The width of the head; `None` returns the features.
         filters: Channels in each block, or in the first.
@@ -61,6 +67,9 @@ class ConvNet(nn.Module):
         dtype: The type to compute in. Parameters and outputs stay at least float32.
         blocks: Run only blocks `range(*blocks)`, to split the network in two.
         widening: What the channels are multiplied by after each pool.
+
+    Example:
+        >>> network = tsa_jax.models.ConvNet(outputs=5, filters=32)
     """
 
     outputs: int | None = None
@@ -82,7 +91,7 @@ class ConvNet(nn.Module):
 
 
 def read_out(x: jax.Array, features: str, outputs: int | None) -> jax.Array:
-    """The end of a convolutional network, in its compact method: the last map to its outputs."""
+    """Turns the last feature map into features or logits. Call it inside an `nn.compact` method."""
     x = _widen(x)
     if features == "mean":
         x = x.mean((1, 2))

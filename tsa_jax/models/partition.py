@@ -50,7 +50,7 @@ def by_name(tree: PyTree) -> dict[str, Any]:
 
 
 def matching(tree: PyTree, pattern: Pattern) -> dict[str, Any]:
-    """The leaves whose names match, of which there must be some."""
+    """The leaves whose dotted names match `pattern`. It is an error if there are none."""
     try:
         matches = pattern if callable(pattern) else re.compile(pattern).search
     except (re.error, TypeError) as error:
@@ -64,7 +64,10 @@ def matching(tree: PyTree, pattern: Pattern) -> dict[str, Any]:
 
 
 def select(tree: PyTree, keep: Callable[[str, Any], bool]) -> PyTree:
-    """The leaves that `keep(name, leaf)` accepts. The others leave dicts, and are None in lists."""
+    """Keeps the leaves for which `keep(name, leaf)` is true.
+
+    The others are removed from dicts, and become None in lists and tuples.
+    """
     return _pruned(jax.tree.map_with_path(lambda p, x: x if keep(_name(p), x) else None, tree))
 
 

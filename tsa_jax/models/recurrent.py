@@ -51,7 +51,7 @@ class FullContext(nn.Module):
         """Each query after attending `reads` times to what `support` returned."""
         cell = hidden = jnp.zeros_like(embedded)
         for _ in range(self.reads):
-            # The plain mean, at first.
+            # The hidden state starts at zero, so the first read is the plain mean.
             read = jax.nn.softmax(mask_logits(hidden @ memory.T, mask)) @ memory
             (cell, _), output = self.reader((cell, hidden), jnp.concatenate([embedded, read], -1))
             hidden = embedded + output
@@ -59,7 +59,7 @@ class FullContext(nn.Module):
 
 
 class RecurrentAutoencoder(nn.Module):
-    """HSML's GRU autoencoder: returns a code of size `width`, and its rebuilding of the input."""
+    """HSML's GRU autoencoder. Returns a code of size `width`, and the reconstructed input."""
 
     width: int
 
@@ -91,7 +91,10 @@ def _gru(width: int, name: str) -> nn.Module:
 
 
 def _read(cell: nn.Module, carry: Any, sequence: jax.Array, mask: Array) -> tuple[Any, jax.Array]:
-    """The last carry, and the outputs. A padded example repeats the output before it."""
+    """Scans `cell` over a sequence. Returns the last carry, and the outputs.
+
+    A padded example leaves the carry unchanged, and repeats the output before it.
+    """
 
     def step(cell: nn.Module, carry: Any, example: Any) -> Any:
         x, real = example

@@ -20,12 +20,17 @@ _HE = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 class ResNet12(nn.Module):
     """Four residual blocks of three 3x3 convolutions each, then a linear head.
 
+    This is the few-shot backbone of Lee et al. (2019).
+
     Attributes:
         outputs: The width of the head; `None` returns the features.
         width: Channels in the first block. The others have 2.5, 5 and 10 times as many.
         features: Average the last map over space, flatten it, or keep it as a map.
         dtype: The type to compute in. Parameters and outputs stay at least float32.
         blocks: Run only blocks `range(*blocks)`, to split the network in two.
+
+    Example:
+        >>> network = tsa_jax.models.ResNet12(outputs=5)
     """
 
     outputs: int | None = None

@@ -10,19 +10,19 @@ _HEADING = (
     *("format_version", "method", "metric", "maximize", "task", "bn_mode", "split"),
     *("episodes", "devices", "processes", "backend", "versions", "frozen", "unused"),
 )
-# Where files lay, and how the work was divided, leave a score as it is.
+# These settings do not affect a score: where files are, and how the work is divided.
 _INCIDENTAL = ("seed", "data_dir", "checkpoint_every", "remat", "task_chunk", "allow_edits")
-# Each seed may go on from a run of its own, so only whether there was one counts.
+# Each seed may start from a different earlier run, so only whether it had one is compared.
 _EARLIER_RUNS = ("warm_from", "init_from")
 
 
 def seed_of(results: Record) -> int | None:
-    """The seed of training, which `evaluate --seed` does not change."""
+    """The training seed, which `evaluate --seed` does not change."""
     return results.get("training_seed", results["config"].get("seed"))
 
 
 def settings_of(results: Record) -> Record:
-    """All that decides a score, but for the seed."""
+    """The settings that determine a score, except the seed."""
     config = {k: v for k, v in results["config"].items() if k not in _INCIDENTAL}
     config |= {name: bool(config[name]) for name in _EARLIER_RUNS if name in config}
     if "controls" in config:  # Further controls are scores of their own, which a seed may lack.
@@ -31,7 +31,7 @@ def settings_of(results: Record) -> Record:
 
 
 def differences(records: Sequence[Record]) -> list[str]:
-    """The names of the settings on which the records disagree, unless none of them reads one."""
+    """The names of the settings that differ among the records, and that some record uses."""
     first, *others = each = [settings_of(results) for results in records]
     names = dict.fromkeys(name for settings in each for name in settings)
     listed = [set(results["unused"]) for results in records if "unused" in results]
@@ -83,7 +83,7 @@ def _estimates(parts: Sequence[Record], same_tasks: bool) -> Record:
 
 
 def each_seed(results: Record) -> dict[str, Record]:
-    """By seed, the records of single runs: those that `results` combines, or itself."""
+    """The single-run records in `results`, by seed. A single run gives a dict of one."""
     return results["seeds"] if "seeds" in results else {str(seed_of(results)): results}
 
 

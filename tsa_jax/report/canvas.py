@@ -56,13 +56,13 @@ _STYLE: Any = {
     "text.usetex": False,
 }
 _WIDTH, _HEIGHT = 4.6, 3.0  # Of a panel in a PNG, in inches.
-_PANEL_LINE, _TITLE_LINE, _TITLE_CHARACTER = 0.17, 0.22, 0.09  # Likewise.
+_PANEL_LINE, _TITLE_LINE, _TITLE_CHARACTER = 0.17, 0.22, 0.09  # Sizes of text, in inches.
 _MADE_BY = {"Software": "tsa-jax"}
 _LONGEST_NAME = 32
 
 
 def look(role: str) -> tuple[str, str]:
-    """The colour and the marker of a run's `METHOD`, or of a baseline by its name in the results."""
+    """The colour and marker for `METHOD`, or for a baseline's name in the results."""
     return _ROLES.get(role, (GREY, "o"))
 
 
@@ -112,7 +112,7 @@ def _styled() -> Iterator[None]:
 
 
 def _with_fallback_fonts(draw: Callable[[], bytes]) -> bytes:
-    """Calls `draw`, and once more with other fonts if it found a character missing."""
+    """Calls `draw`, and again with other installed fonts if Matplotlib's lacks a character."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
         image = draw()
@@ -137,7 +137,7 @@ def _with_fallback_fonts(draw: Callable[[], bytes]) -> bytes:
 
 
 def text(name: object) -> str:
-    """A name that fits a figure, and that is not read as mathematics."""
+    """Shortens a name to fit a figure, and escapes it so that it is not read as mathematics."""
     shown = printable(name)
     if len(shown) > _LONGEST_NAME:
         shown = f"{shown[: _LONGEST_NAME // 2 - 1]}…{shown[-_LONGEST_NAME // 2 :]}"
@@ -145,7 +145,7 @@ def text(name: object) -> str:
 
 
 def legend(axes: Axes, entries: Sequence[tuple[Any, ...]], **options: Any) -> None:
-    """`entries` are pairs of a name and a line."""
+    """Draws a legend from `entries`, which are pairs of a name and a line."""
     # Matplotlib leaves out labels that start with an underscore.
     labels = [f" {text(name)}" if name.startswith("_") else text(name) for name, _ in entries]
     axes.legend([line for _, line in entries], labels, **options)

@@ -1,4 +1,4 @@
-"""One HTML page of labelled images, least sure first. It has no scripts and loads nothing."""
+"""One HTML page of labelled images, least confident first. It has no scripts or links to load."""
 
 import base64
 import io

@@ -83,7 +83,7 @@ def _title(runs: Sequence[Run], fitted: bool) -> list[str]:
 
 
 def _models(runs: Sequence[Run]) -> list[_Model]:
-    """Each has a colour of its own, while there are any left."""
+    """Each run's model and control, with distinct colours until those run out, and then grey."""
     colours, models = iter(canvas.MODEL_COLOURS), []
     for name, results, _ in runs:
         parts = {printable(name): results}
@@ -98,6 +98,7 @@ def _points(results: Results) -> list[object]:
 
 
 def _fit(models: Sequence[_Model], index: int, axes: Axes) -> None:
+    """Draws one test task: its true curve, its support points, and each model's prediction."""
     task = first_seed(models[0].results)["fits"][index]
     x = np.linspace(*X_RANGE, len(task["truth"]))
     entries: dict[str, Artist] = {}
@@ -130,6 +131,7 @@ def _groups(results: Results) -> list[Panel]:
 
 
 def _group(results: Results, clusters: np.ndarray, cluster: int, first: bool, axes: Axes) -> None:
+    """Draws the true curves of some of the tasks in one cluster."""
     config, x = results["config"], np.linspace(*X_RANGE, 101)
     tasks = RegressionTasks(config["dataset"][0], seed=config["seed"])
     members, families = np.flatnonzero(clusters == cluster), len(tasks.domains)

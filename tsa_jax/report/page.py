@@ -59,6 +59,9 @@ def write_report(workdirs: Sequence[str] | Mapping[str, Results], output: str) -
 
     A results file written by `evaluate` may stand in for a directory. So may a dict from names
     to what `run` or `score` returned, which has no learning curves.
+
+    Example:
+        >>> tsa_jax.report.write_report(["runs/a", "runs/b"], "report.html")  # doctest: +SKIP
     """
     path = as_path(output)
     if path.is_dir() or (path.is_file() and path.suffix.lower() not in _SUFFIXES):
@@ -73,7 +76,7 @@ def write_report(workdirs: Sequence[str] | Mapping[str, Results], output: str) -
 def page(workdirs: Sequence[str] | Mapping[str, Results]) -> str:
     """The HTML that `write_report` writes."""
     runs = _without_folders(load_runs(workdirs))
-    # Each run alone first, so that a damaged one is named.
+    # Render each run alone first, so that an error names the damaged one.
     sections = [_run_section(number, run) for number, run in enumerate(runs)]
     groups = seed_groups.grouped(runs)
     title = escape(groups[0].name if len(groups) == 1 else f"{len(runs)} runs")
@@ -96,7 +99,7 @@ def page(workdirs: Sequence[str] | Mapping[str, Results]) -> str:
 
 
 def _without_folders(runs: Sequence[Run]) -> list[Run]:
-    """A page is made to be shared, so the paths among its settings keep only their last part."""
+    """Reduces the paths in the settings to their last part, since the page may be shared."""
     redactor, redacted = PathRedactor(numbered=True), []
     for run in runs:
         with _reading(run):
@@ -111,6 +114,7 @@ def _image(description: str, svg: bytes) -> str:
 
 
 def _with_sources(table: Table) -> Iterator[str]:
+    """The table as HTML, followed by its Markdown and LaTeX sources for copying."""
     yield table.html()
     for name, source in (("Markdown", table.markdown()), ("LaTeX (booktabs)", table.latex())):
         lines = "\n".join(map(escape, source.split("\n")))
@@ -176,6 +180,7 @@ def _seeds_section(groups: Sequence[Run]) -> Iterator[str]:
 
 @contextlib.contextmanager
 def _reading(run: Run) -> Iterator[None]:
+    """Turns an error in reading a run's results into a message that names the run."""
     try:
         yield
     except (KeyError, TypeError, ValueError, IndexError, AttributeError) as error:

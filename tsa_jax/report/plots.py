@@ -23,10 +23,10 @@ def overview(results: Results) -> bytes:
 
 
 def title(subject: str, results: Results, of_one_seed: str = "") -> list[str]:
-    """What was scored on what, and what the intervals count.
+    """A figure's two title lines: what was scored, and what the intervals cover.
 
     Args:
-        of_one_seed: What the picture shows of the first seed alone, if there are several.
+        of_one_seed: The name of the panels that show only the first seed, such as "Clusters".
     """
     first, seeds = first_seed(results), list(each_seed(results))
     split, config = results["split"], results["config"]

@@ -1,4 +1,4 @@
-"""The figures of `tsa-jax compile`, as text."""
+"""The table that `tsa-jax compile` prints."""
 
 from tsa_jax.io.results import Record
 
@@ -45,7 +45,7 @@ def _describe_collectives(counts: dict[str, int] | None) -> str:
 
 
 def amount(number: int | None, unit: str) -> str:
-    """Three digits, with a decimal prefix."""
+    """Formats a quantity to three significant digits with an SI prefix, such as `1.25 MB`."""
     if number is None:
         return "-"
     rounded = float(f"{number:.3g}")

@@ -143,7 +143,7 @@ def budget(results: Results) -> str:
 
 
 def domain_baselines(results: Results) -> dict[str, Results]:
-    """The control and the baselines that were scored on each domain's episodes, by name."""
+    """The controls and other baselines that have a score for each domain, by name."""
     found = {"control": results.get("control"), **results.get("baselines", {})}
     return {
         name: baseline for name, baseline in found.items() if baseline and "by_domain" in baseline

@@ -38,13 +38,13 @@ class Point(NamedTuple):
 
 
 def baselines_of(results: Results) -> dict[str, Results]:
-    """All that a run was compared with on its own episodes, by name."""
+    """Every control and baseline that was scored on the run's episodes, by name."""
     on_a_table = "table" in first_seed(results)
     return table_tasks.ranked_baselines(results) if on_a_table else domain_baselines(results)
 
 
 def line_count(results: Results) -> int:
-    """How many lines of figures `own_scores` has."""
+    """How many lines of numbers `own_scores` writes, which sets the panel's height."""
     return len(_domains(results)) * (1 + len(baselines_of(results)))
 
 
@@ -106,7 +106,7 @@ def run_scores(runs: Sequence[Run], axes: Axes) -> None:
 
 
 def model_scores(models: Sequence[tuple[str, Results, Results, str]], axes: Axes) -> None:
-    """A line for each model, given its name, its run's results, its own part of those, a colour."""
+    """A line for each model, given as (name, its run's results, its own scores, colour)."""
     points = [Point(i, *_estimate(part), colour) for i, (*_, part, colour) in enumerate(models)]
     levels = [reference_levels(results) for _, results, _, _ in models]
     _scores(axes, [name for name, *_ in models], points, models[0][1], levels)
@@ -122,7 +122,7 @@ def run_differences(found: Sequence[tables.Comparison], axes: Axes) -> None:
 
 
 def reference_levels(results: Results, domain: str | None = None) -> dict[str, float]:
-    """By name, the levels that are known for a domain, or for all of them together."""
+    """The scores of chance and of irreducible noise, where known, for one domain or all."""
     if results["metric"] == "auc":
         return {CHANCE: 0.5}
     ways = re.match(r"(\d+)(?: to (\d+))?-way", task_name(results))
@@ -203,7 +203,7 @@ def _differences(
 def _points(
     axes: Axes, labels: Sequence[str], points: Sequence[Point], metric: str, signed: bool
 ) -> dict[str, Any]:
-    """Draws the points, and writes their figures in the margin. Returns the legend's entries."""
+    """Draws the points, and writes their values in the margin. Returns the legend's entries."""
     scale, entries = metric_scale(metric), {}
     for row in range(len(labels)):
         here = [point for point in points if point.row == row]

@@ -37,7 +37,7 @@ def _belongs(run: Run, group: Sequence[Run]) -> bool:
 
 
 def _joined(group: Sequence[Run]) -> Run:
-    """It is named after the workdir of its seeds, or else after its members."""
+    """Combines a group into one run, named after its seeds' directory or else its members."""
     ends = [posixpath.split(run.name) for run in group]
     seeded = [name for _, name in ends] == [folder_name(seed_of(run.results)) for run in group]
     names = dict.fromkeys(

@@ -1,9 +1,10 @@
 """The 95% interval of a mean over seeds, which covers both the seeds and the test tasks.
 
 Each seed's score has two sources of error: its training, and the tasks that it was tested on. If
-every seed draws tasks of its own, the scores scatter by both, and Student's t interval across them
-covers both. If the seeds are tested on the same tasks, the luck of those tasks moves all the scores
-together. Their scatter then says nothing about it, and more seeds do not reduce it, so it is added.
+every seed draws its own tasks, both sources show in the scatter of the scores, and Student's t
+interval across seeds covers both. If the seeds are tested on the same tasks, the sampling error of
+those tasks shifts all the scores together. It then does not show in their scatter, and more seeds
+do not reduce it, so it is added to the interval.
 """
 
 import math
@@ -35,7 +36,8 @@ def mean_of_seeds(
     over_tasks = math.sqrt(np.mean(np.square(intervals)))
     if same_tasks:
         return mean, math.hypot(over_seeds, over_tasks)
-    # A few seeds may agree by chance, but their mean is no surer than all their tasks allow.
+    # A few seeds may agree by chance, so the interval is at least the sampling error of all their
+    # tasks together.
     return mean, max(over_seeds, over_tasks / math.sqrt(len(means)))
 
 

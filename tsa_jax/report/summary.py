@@ -173,6 +173,7 @@ def _aligned(rows: list[list[str]], gap: str) -> list[str]:
 
 
 def _structure(results: Record) -> list[str]:
+    """What clustering found: how many clusters were kept, or whether the groups are separate."""
     clustering, usage = results.get("clustering"), results["usage"]
     if results["config"].get("prune"):
         kept = len(next(iter(usage.values())))
@@ -195,6 +196,7 @@ def _structure(results: Record) -> list[str]:
 
 
 def _own_clusters(usage: dict[str, list[float]]) -> str:
+    """For each domain, the share of its tasks in the clusters that it uses most of all domains."""
     shares = np.array(list(usage.values()))
     own = (shares * (shares.argmax(0) == np.arange(len(shares))[:, None])).sum(1)
     parts = ", ".join(f"{name} {100 * x:.1f}%" for name, x in zip(usage, own, strict=True))
@@ -209,6 +211,7 @@ def _verdict(results: Record) -> str:
 
 
 def _against_control(results: Record) -> str:
+    """Whether clustering helped, judged against the strongest control."""
     if not results.get("control"):
         return "Whether clustering helped was not measured. Train with --control to find out."
     sign = 1 if higher_is_better(results) else -1

@@ -1,11 +1,12 @@
-"""What is said about a run on a table: who won, and which tasks fell together."""
+"""The summary of a run on a table: how it compares with baselines, and how tasks cluster."""
 
 from tsa_jax.core.notices import some
 from tsa_jax.report.markup import Table, escape
 from tsa_jax.report.runs import Results, higher_is_better, metric_name, printable
 from tsa_jax.report.tables import score
 
-_FIRM = 0.75  # A task that went to its cluster in fewer of its episodes is marked.
+# A task is marked as unsettled if a smaller share of its episodes went to its cluster.
+_FIRM = 0.75
 _ONE_GROUP = "In the model that the run keeps, all tasks share one initialization."
 
 
@@ -35,7 +36,7 @@ def baselines_table(results: Results) -> Table:
 
 
 def findings(results: Results) -> list[str]:
-    """Who won, and how honest the intervals were."""
+    """Sentences on the best baseline, the intervals' coverage, and folds that kept one cluster."""
     lines = [winner(results)] if "baselines" in results else []
     if "coverage90" in results:
         lines.append(f"The 90% intervals held {results['coverage90']:.1%} of the targets.")

@@ -27,11 +27,18 @@ from tsa_jax.report.runs import (
 from tsa_jax.report.seed_intervals import mean_of_seeds, share_tasks
 from tsa_jax.training.evaluation import Estimate, estimate
 
-ALL_PAIRS_UP_TO = 4  # Runs on one set of episodes. More are each compared with the first.
+# Up to this many runs on the same episodes are compared in all pairs. More are each compared with
+# the first.
+ALL_PAIRS_UP_TO = 4
 
 
 class Comparison(NamedTuple):
-    """`a` minus `b`, where `results` are `a`'s, and `counted` says what the interval counts."""
+    """The paired difference `a` minus `b`, with its 95% interval.
+
+    Attributes:
+        results: The results of `a`.
+        counted: What the interval is taken over, such as `3 seeds × 600`.
+    """
 
     a: str
     b: str
@@ -51,7 +58,7 @@ def score(metric: str, mean: float, ci95: float | None, *, signed: bool = False)
 
 
 def paired_difference(first: Results, second: Results) -> Estimate | None:
-    """`first` minus `second`, episode by episode; None unless they met the same episodes."""
+    """`first` minus `second`, episode by episode; None unless they share their episodes."""
     if _episodes(first) is None or _episodes(first) != _episodes(second):
         return None
     gaps = np.subtract(first["per_episode"], second["per_episode"])
@@ -61,10 +68,13 @@ def paired_difference(first: Results, second: Results) -> Estimate | None:
 def paired_by_seed(
     first: Results, second: Results
 ) -> tuple[tuple[float, float | None], int] | None:
-    """`first` minus `second` over the seeds that both have, on the same episodes; and their count.
+    """`first` minus `second`, paired by seed and by episode.
 
-    The interval covers the episodes, and the seeds if there are several. Two single runs need
-    only share their episodes.
+    The interval covers the episodes, and the seeds if there are several. Two single runs need not
+    have the same seed, only the same episodes.
+
+    Returns:
+        `((mean, ci95), the number of paired seeds)`, or None if nothing can be paired.
     """
     ours, theirs = each_seed(first), each_seed(second)
     pairs = [(ours[seed], theirs[seed]) for seed in ours if seed in theirs]
@@ -119,7 +129,7 @@ def results_table(runs: Sequence[Run]) -> Table:
 
 
 def comparisons(runs: Sequence[Run]) -> list[Comparison]:
-    """Each run against its controls, then runs against others that met the same episodes."""
+    """Each run against its baselines, then against other runs scored on the same episodes."""
     found: list[Comparison] = []
     groups: list[list[Run]] = []
     for run in runs:

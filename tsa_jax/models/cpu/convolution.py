@@ -58,7 +58,10 @@ def _kernel_gradient(x: jax.Array, dy: jax.Array) -> jax.Array:
 
 
 def by_planes(x: jax.Array, dy: jax.Array) -> jax.Array:
-    """Nine shifts of `x` times `dy`. With channels first, the shifts copy whole rows."""
+    """The kernel's gradient for an input of few channels: nine shifts of `x` times `dy`.
+
+    The channels are moved first, so that each shift copies contiguous rows.
+    """
     _, h, w, c = x.shape
     planes = materialize(lambda x: jnp.pad(x.transpose(3, 0, 1, 2), [(0, 0)] * 2 + [(1, 1)] * 2), x)
     columns = jnp.concatenate([planes[..., j : j + w] for j in range(3)])
@@ -67,7 +70,10 @@ def by_planes(x: jax.Array, dy: jax.Array) -> jax.Array:
 
 
 def _by_shifts(x: jax.Array, dy: jax.Array) -> jax.Array:
-    """Three column shifts of `x` times three row shifts of `dy`: six copies instead of nine."""
+    """The kernel's gradient, as three column shifts of `x` times three row shifts of `dy`.
+
+    That takes six shifted copies instead of nine.
+    """
     _, h, w, c = x.shape
     x = jnp.pad(x, ((0, 0), (0, 0), (1, 1), (0, 0)))
     dy = jnp.pad(dy, ((0, 0), (1, 1), (0, 0), (0, 0)))
@@ -97,11 +103,12 @@ def _reversed(kernel: jax.Array) -> jax.Array:
 
 
 def _change(dx: jax.Array, dkernel: jax.Array, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """A sum of two convolutions is one, of both inputs' channels."""
+    """The forward derivative along both arguments, as one convolution of concatenated channels."""
     return _forward(jnp.concatenate([dx, x], 3), jnp.concatenate([kernel, dkernel], 2))
 
 
 def _gradients(dy: jax.Array, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The gradients of the input and of the kernel, given that of the output."""
     if winograd.pays(x.shape, dy.shape[-1]):
         return winograd.gradients(dy, x, kernel)
     return _forward(dy, _reversed(kernel)), _kernel_gradient(x, dy)

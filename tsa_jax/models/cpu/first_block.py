@@ -1,4 +1,4 @@
-"""The pooled convolution of an image, and that convolution's statistics, without the map itself.
+"""The first block's convolution, pooling and statistics, without storing its feature map.
 
 The first block's map is the largest in the network, and takes so few multiplications that its time
 goes on writing and reading it. Here each pooling window is computed and reduced in registers, and
@@ -89,7 +89,10 @@ def _corners(kernel: jax.Array, x: jax.Array) -> list[jax.Array]:
 
 @opaque
 def _max_and_winner(kernel: jax.Array, x: jax.Array) -> jax.Array:
-    """Each window's maximum and winner. A loop has one output, so they leave it as one number."""
+    """Each window's maximum and its position, as the two parts of a complex number.
+
+    A fused XLA loop has only one output, so two arrays would need two passes.
+    """
     return materialize(
         lambda *args: jax.lax.complex(*pooling.max_and_winner(_corners(*args))), kernel, x
     )

@@ -1,4 +1,4 @@
-"""What Flax's own `Conv` layers call on a CPU, so that they get the fast derivatives too."""
+"""A replacement for the function that Flax's `Conv` layers call, with fast CPU derivatives."""
 
 from collections.abc import Sequence
 from typing import Any

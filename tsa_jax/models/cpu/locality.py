@@ -10,9 +10,10 @@ Operation = Callable[..., jax.Array]
 
 
 def materialize(fn: Operation, *args: jax.Array) -> jax.Array:
-    """`fn(*args)`, written to memory. XLA would otherwise compute each value again at each use.
+    """`fn(*args)`, forced into memory. XLA would otherwise recompute each value at each use.
 
-    On a CPU it fuses across an optimization barrier, but not across a branch.
+    On a CPU, XLA fuses across an optimization barrier but not across a branch. So the call is put
+    in a branch that is always taken.
     """
     always = jax.lax.optimization_barrier(True)
     return jax.lax.cond(always, fn, lambda *args: _zeros(fn, *args), *args)

@@ -12,7 +12,7 @@ from tsa_jax.models.cpu.primitives import Linear, linear
 
 
 def max_pool(x: jax.Array) -> jax.Array:
-    """Pools `[n, h, w, c]`. An odd last row or column is dropped, and the first of equals wins."""
+    """Pools `[n, h, w, c]`. An odd last row or column is dropped. Ties go to the first value."""
     return nn.max_pool(x, (2, 2), (2, 2))
 
 
@@ -24,7 +24,7 @@ def max_pool_on_cpu(x: jax.Array) -> jax.Array:
 
 
 def max_and_winner(corners: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """The largest of each window's four corners, and its number. A NaN wins."""
+    """The largest of each window's four corners, and its index from 0 to 3. A NaN wins."""
     a, b, c, d = corners
     best = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
     winner = jnp.full_like(best, 3)
@@ -34,7 +34,7 @@ def max_and_winner(corners: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
 
 
 def choose(corners: list[jax.Array], winner: jax.Array) -> jax.Array:
-    """Each window's corner of that number."""
+    """Selects from each window the corner whose index is `winner`."""
     a, b, c, d = corners
     return jnp.where(winner < 2, jnp.where(winner == 0, a, b), jnp.where(winner == 2, c, d))
 

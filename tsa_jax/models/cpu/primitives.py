@@ -105,6 +105,7 @@ def opaque(fn: Linear) -> Linear:
 
 
 def _primitive(fn: Linear | Pair, results: int = 1) -> Primitive:
+    """Registers `fn` as a JAX primitive, with rules for shapes, lowering and `vmap`."""
     primitive, compiled = Primitive(f"tsa_jax{fn.__name__}"), jax.jit(fn)
     primitive.multiple_results = results > 1
 
@@ -130,6 +131,7 @@ def _filled(tangents: Any) -> list[jax.Array]:
 
 
 def _asked(args: Any, cotangents: Any) -> list[jax.Array | None]:
+    """Keeps the cotangents of the arguments that are being transposed, with None for the rest."""
     return [c if ad.is_undefined_primal(x) else None for x, c in zip(args, cotangents, strict=True)]
 
 

@@ -15,7 +15,8 @@ import numpy as np
 from tsa_jax.models.cpu.locality import map_and_sum_chunks, map_chunks, materialize, sum_chunks
 
 _TILE, _SPAN = 4, 6
-# With infinity, where the polynomials are evaluated. These round less than 0, ±1 and ±2.
+# The interpolation points, besides infinity. They give less rounding error than the usual 0, ±1 and
+# ±2.
 _POINTS = np.array([0, 0.625, -0.625, 1.5, -1.5])
 _CHUNK_TILES = 64  # The transforms of this many tiles stay in a core's cache.
 
@@ -31,7 +32,7 @@ _OVERLAPPED = np.hstack([_B.T[1:-1], np.eye(_TILE)[:, [0, -1]] * [_B[-1, -1], _B
 
 
 def pays(shape: Sequence[int], filters: int) -> bool:
-    """Whether the products saved on an input of this shape outweigh the transforms."""
+    """Whether Winograd's algorithm is faster than direct convolution for an input of this shape."""
     n, h, w, c = shape
     tiles = n * _tiles(h, w)
     # Fitted to timings, in multiplications: products, transforms of maps and kernel, and overhead.
@@ -99,7 +100,11 @@ def _kernel(taps: jax.Array) -> jax.Array:
 
 
 def _tap_gradient(x: jax.Array, tiles: jax.Array) -> jax.Array:
-    """XLA's fast product needs its left operand in order. Its other one hops between cores."""
+    """The gradient of the transformed kernel, `[36, c, f]`.
+
+    The transposed operand is written to memory first, because XLA's fast matrix product needs a
+    row-major left operand. Its general one moves the work between cores.
+    """
     return materialize(lambda x: x.swapaxes(1, 2), _transform(_B, x)) @ tiles
 
 

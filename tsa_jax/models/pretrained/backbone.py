@@ -1,4 +1,8 @@
-"""What the pretrained families share: a stem, a row of blocks, and a summary after any block."""
+"""The interface of a pretrained network: a stem followed by a sequence of blocks.
+
+The output of any block can be pooled into a *summary*, `[images, parts, width]`. A ResNet's summary
+has one part, its spatial mean. DINOv2's has two, the class token and the mean patch.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -34,7 +38,7 @@ def unedited(block: int, site: str, x: jax.Array) -> jax.Array:
 
 
 class Backbone(nn.Module):
-    """A network that can be cut between any two blocks. Calling it gives its publisher's feature.
+    """A network that can be cut between any two blocks. Calling it gives its usual embedding.
 
     Call the other methods through Flax: `module.apply(weights, images, method="stem")`.
     """
@@ -56,7 +60,7 @@ class Backbone(nn.Module):
         raise NotImplementedError
 
     def run(self, x: jax.Array, start: int, stop: int, edit: Edit = unedited) -> jax.Array:
-        """Takes what `start` blocks made through blocks `range(start, stop)`."""
+        """Applies blocks `range(start, stop)` to `x`, which is the output of the first `start`."""
         raise NotImplementedError
 
     def summarize(self, x: jax.Array) -> jax.Array:
@@ -71,7 +75,7 @@ class Backbone(nn.Module):
         return self.layers(images, [self.depth])[0][:, 0]
 
     def layers(self, images: PyTree, after: Sequence[int]) -> list[jax.Array]:
-        """The summary after each of these rising numbers of blocks."""
+        """The summaries after each number of blocks in `after`, which must be increasing."""
         x, summaries = self.stem(images), []
         for start, stop in zip([0, *after], after, strict=False):
             x = self.run(x, start, stop)
@@ -80,5 +84,5 @@ class Backbone(nn.Module):
 
     @nn.nowrap
     def pack(self, image: np.ndarray, size: int) -> PyTree:
-        """One image of at most `size`² pixels, in the form that costs `layers` least compiling."""
+        """Prepares an image of at most `size`² pixels for `layers`, so that few shapes compile."""
         return image

@@ -56,7 +56,8 @@ class Block(nn.Module):
         logits = jnp.einsum("nhqd,nhkd->nhqk", q * q.shape[-1] ** -0.5, k)
         if real is not None:
             logits += jnp.where(real, 0, -jnp.inf)[:, None, None]
-        # A softmax whose division waits until there are fewer numbers to divide.
+        # The softmax is normalized after the product with `v`, when there are fewer numbers to
+        # divide.
         weights = jnp.exp(logits - jax.lax.stop_gradient(logits.max(-1, keepdims=True)))
         attended = weights @ v / weights.sum(-1, keepdims=True)
         x += dense("out", width, attended.swapaxes(1, 2).reshape(x.shape))

@@ -19,8 +19,9 @@ _CPU_PIXELS, _ACCELERATOR_PIXELS = 224 * 224, 32 * 224 * 224
 class Embedder:
     """Applies `fn(weights, images)` to a stream of images, as arrays or as `Backbone.pack` gives.
 
-    Neighbours of one shape go together, split among this process's devices. Short batches are
-    padded, so each shape is compiled once, and an image's result does not depend on the others.
+    Consecutive images of the same shape are batched, and split among this process's devices. Short
+    batches are padded, so each shape is compiled once, and an image's result does not depend on the
+    others.
     """
 
     def __init__(self, fn: Callable[[PyTree, PyTree], PyTree], weights: PyTree) -> None:

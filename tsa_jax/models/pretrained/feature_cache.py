@@ -1,8 +1,8 @@
 """A frozen network's features of a dataset, computed once.
 
-The folder is named by the weights' checksum and the image size. A file holds a few images of one
-class, and is named by their pixels. So a stopped pass loses one file's work, and runs on other
-mixtures, splits or caps share what they have in common.
+The folder is named by the weights' checksum and the image size. A file holds the features of a few
+images of one class, and is named by a hash of their pixels. So an interrupted pass loses only one
+file's work, and runs on other mixtures, splits or subsets reuse the files that they have in common.
 
 A file is a NumPy array followed by a checksum. One that is damaged is computed again.
 """
@@ -31,6 +31,8 @@ _FILE_IMAGES = 20
 
 
 class _Piece(NamedTuple):
+    """One cache file, with the class and the positions in that class of the images it covers."""
+
     path: pathlib.Path
     label: int
     positions: np.ndarray
@@ -104,12 +106,12 @@ def _as_npy(rows: np.ndarray) -> bytes:
 
 
 def _checksum(piece: _Piece, content: bytes) -> bytes:
-    """It covers the file's name too, so that one class's features cannot pass for another's."""
+    """The checksum of a file's name and content. With the name, a swapped file is detected too."""
     return hashlib.sha256(piece.path.name.encode() + content).digest()
 
 
 def _could_be_features(rows: np.ndarray) -> bool:
-    """Whether every vector is finite and not all zeros, as a block lost in a crash would be."""
+    """Checks a file with no checksum: its vectors must be finite, and not zeroed by a crash."""
     arrays = (rows[name] for name in rows.dtype.names or ())
     return all(np.isfinite(x).all() and x.any(axis=-1).all() for x in arrays)
 

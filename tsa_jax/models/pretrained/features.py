@@ -1,4 +1,4 @@
-"""What is kept of an image: a summary after every block, and a coarse map of one block."""
+"""The features that are cached for an image: a summary after every block, and a coarse map."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,7 @@ MAP = "map"
 _MAP_SIDE = 4
 
 Features = dict[str, jax.Array]
-"""Arrays `[images, parts, width]`, under `after(block)` and, with a part a cell, under `MAP`."""
+"""Arrays `[images, parts, width]`, named `after(block)` or `MAP`. The map's parts are its cells."""
 
 
 def after(blocks: int) -> str:
@@ -34,7 +34,10 @@ def adapted_names(depth: int) -> list[str]:
 
 
 def image_descriptors(features: Mapping[str, Array]) -> jax.Array:
-    """`[images, numbers]`, which say what kind of image each is: every summary, at unit length."""
+    """One vector for each image: all its summaries, each at unit length, concatenated.
+
+    They are used to cluster tasks and to detect tasks that are out of distribution.
+    """
     parts = [jnp.asarray(features[name], jnp.float32) for name in sorted(features) if name != MAP]
     parts = [unit_length(x) for x in parts]
     return jnp.concatenate([x.reshape(len(x), -1) for x in parts], 1)

@@ -43,7 +43,7 @@ class Pretrained:
     sha256: str
 
     def side(self, image_size: int) -> int:
-        """The nearest size that the network takes whole."""
+        """`image_size`, rounded to a multiple of the network's stride."""
         stride = self.module.stride
         if not 2 * stride <= image_size <= MAX_IMAGE_SIZE:
             raise UserError(
