@@ -66,7 +66,7 @@ def _signature_map(points: dict[str, list[Any]], axes: Axes) -> None:
         marker = _MARKERS[(cluster or 0) % len(_MARKERS)]
         axes.scatter(x, y, s=10, c=tints, marker=marker, alpha=0.7, lw=0)
         if numbered:
-            box = {"boxstyle": "group", "fc": "white", "ec": "black", "lw": 0.5, "pad": 0.2}
+            box = {"boxstyle": "circle", "fc": "white", "ec": "black", "lw": 0.5, "pad": 0.2}
             middle = tuple(np.median(xy[clusters == cluster], axis=0))
             axes.annotate(str(cluster), middle, ha="center", va="center", size=7, bbox=box)
     title = "Task signatures, with cluster numbers" if numbered else "Task signatures"
