@@ -45,10 +45,8 @@ class OodGate(NamedTuple):
         share. Near the training tasks its expected value is 0, for any ways and shots.
         """
         labels, rows = blank(support.targets, support.mask), fill(support.inputs, support.mask)
-        counts, scores = (
-            labels.sum(0),
-            (image_descriptors(rows) - self.mean) * jax.lax.rsqrt(self.variance),
-        )
+        counts = labels.sum(0)
+        scores = (image_descriptors(rows) - self.mean) * jax.lax.rsqrt(self.variance)
         means, ways = labels.T @ scores / jnp.maximum(counts, 1)[:, None], jnp.sum(counts > 0)
         return (means.sum(0) ** 2 - (means**2).sum(0)).mean() / jnp.maximum(ways * (ways - 1), 1)
 

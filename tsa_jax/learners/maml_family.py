@@ -9,7 +9,7 @@ from tsa_jax.learners.maml import maml
 from tsa_jax.learners.method import CONV_NET, Method
 
 
-def _member(title: str, head_only: bool = False, **fixed: bool) -> Method:
+def _member(title: str, head_only: bool = False, **fixed: Any) -> Method:
     """The record of a method that is MAML with the options `fixed`."""
     build = builder(functools.partial(maml_with_head, **fixed), head_only=head_only)
     return Method(title, build, maml, clusterable=True, prototype_head=True)
