@@ -4,7 +4,7 @@ from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
 from tests.report.helpers import results, tsa_results
-from tsa_jax.report import canvas, chance, plots
+from tsa_jax.report import canvas, plots, score_plots
 from tsa_jax.report.across_seeds import combine
 
 
@@ -28,8 +28,8 @@ def test_the_title_states_the_task_and_what_the_intervals_count():
         "TSA on birds, fungi: 5-way 1-shot, inductive (bn_mode=support)",
         "Means of 20 test episodes a domain, with 95% intervals.",
     ]
-    scope = plots.title("TSA", combine([one, other]), "Clusters")[1]
-    assert "intervals over both. Clusters are those of seed 3." in scope
+    note = plots.title("TSA", combine([one, other]), "Clusters")[1]
+    assert "intervals over both. Clusters are those of seed 3." in note
 
 
 def test_scores_stand_beside_chance_and_differences_beside_zero():
@@ -43,16 +43,16 @@ def test_scores_stand_beside_chance_and_differences_beside_zero():
 
 
 def test_chance_follows_the_task():
-    assert chance.levels(results([0, 1], task="2 to 4-way 1-shot")) == {
+    assert score_plots.reference_levels(results([0, 1], task="2 to 4-way 1-shot")) == {
         "Chance": pytest.approx(13 / 36)
     }
-    assert chance.levels(results([0, 1], task="10-row classification")) == {}
-    assert chance.levels(results([0, 1], metric="auc")) == {"Chance": 0.5}
+    assert score_plots.reference_levels(results([0, 1], task="10-row classification")) == {}
+    assert score_plots.reference_levels(results([0, 1], metric="auc")) == {"Chance": 0.5}
     lines = results(np.zeros(6000), metric="mse", domains=("sinusoid", "linear"))
     lines["config"] |= {"dataset": ["regression2"], "shots": 5, "queries": 15, "seed": 0}
     spread = 3 * 100 / 12 + 0.09  # E[slope²] Var[x], and the noise. A mean of five adds a fifth.
-    expected = {chance.GUESS: 1.2 * spread, chance.NOISE: 0.09}
-    assert chance.levels(lines, "linear") == pytest.approx(expected, rel=0.06)
+    expected = {score_plots.GUESS: 1.2 * spread, score_plots.NOISE: 0.09}
+    assert score_plots.reference_levels(lines, "linear") == pytest.approx(expected, rel=0.06)
 
 
 @pytest.mark.parametrize("count", [3, 12])

@@ -45,10 +45,11 @@ def some(names: Iterable[object], limit: int = 5, total: int | None = None) -> s
 
 
 def counted(n: int, noun: str) -> str:
-    return f"{n:,} {noun}{'s' * (n != 1)}"
+    """A count with its noun, such as `1 image` or `1,200 images`."""
+    return f"1 {noun}" if n == 1 else f"{n:,} {noun}s"
 
 
 def reason(error: BaseException) -> str:
-    """What a library's exception says, on one line."""
+    """The message of another library's exception, shortened to one line."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__
     return " ".join(text.split()).rstrip(".")[:200]

@@ -1,6 +1,8 @@
-"""A learner over a frozen network's features that answers only where it is known to help.
+"""Falling back to the frozen network wherever an adapter is not known to help.
 
-Its parameters carry a `OodGate`. Outside that, the frozen network's own head answers.
+An adapter is a small learner on a frozen network's features. Its parameters carry an `OodGate`,
+which says whether the adapter beat the frozen network in validation, and how far from the training
+data a task may be. For all other tasks, the frozen network's own head answers.
 """
 
 from typing import NamedTuple
@@ -12,21 +14,22 @@ from tsa_jax.core.losses import outputs_on
 from tsa_jax.core.padding import blank, fill, mean_of_rows
 from tsa_jax.core.post_update import WithPostUpdate, apply_post_update
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
-from tsa_jax.models.pretrained.features import Features, outline
+from tsa_jax.models.pretrained.features import Features, image_descriptors
 
 USAGES = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
 """How a task is answered: by the adapter; or by the frozen network, because the adapter did no
 better in validation, or because the task is unlike any that it was validated on."""
-EVERYWHERE = 1e30  # Parameters must be finite.
+EVERYWHERE = 1e30  # A threshold that accepts every task. Parameters must be finite.
 
 
 class OodGate(NamedTuple):
-    """Where an adapter is used. It has no gradient.
+    """Decides whether an adapter answers a task. It is set after training, and has no gradient.
 
     Attributes:
-        mean, variance: Of the `outline`s of the training images.
-        reach: The largest `distance` that is not far.
-        active: 1, or 0 to keep the network unchanged for every task.
+        mean, variance: The moments of the training images' `image_descriptors`.
+        reach: The out-of-distribution threshold: the largest `distance` at which the adapter is
+            used.
+        active: 1 if the adapter is enabled, and 0 if the frozen network answers every task.
     """
 
     mean: Array
@@ -35,23 +38,30 @@ class OodGate(NamedTuple):
     active: Array
 
     def distance(self, support: Batch) -> jax.Array:
-        """How far the task's classes are displaced together, in the training images' variances.
+        """A score of how far the task lies from the distribution of the training images.
 
-        It is the mean product of two different classes' standard scores. What is particular to a
-        class or an image cancels, so near the training tasks it is 0 for any ways and shots.
+        The descriptors are standardized and averaged within each class. The score is the mean
+        product of two different classes' averages, so it measures only the shift that all classes
+        share. Near the training tasks its expected value is 0, for any ways and shots.
         """
         labels, rows = blank(support.targets, support.mask), fill(support.inputs, support.mask)
-        counts, scores = labels.sum(0), (outline(rows) - self.mean) * jax.lax.rsqrt(self.variance)
+        counts = labels.sum(0)
+        scores = (image_descriptors(rows) - self.mean) * jax.lax.rsqrt(self.variance)
         means, ways = labels.T @ scores / jnp.maximum(counts, 1)[:, None], jnp.sum(counts > 0)
         return (means.sum(0) ** 2 - (means**2).sum(0)).mean() / jnp.maximum(ways * (ways - 1), 1)
 
     def usage(self, support: Batch) -> jax.Array:
-        """An index into `USAGES`."""
+        """How this task will be answered, as an index into `USAGES`."""
         return jnp.where(self.distance(support) > self.reach, 2, jnp.where(self.active > 0, 0, 1))
 
 
 class GatedParams(NamedTuple):
-    """The parameters of `with_fallback`: the wrapped learner's, and their scope."""
+    """The parameters of `with_fallback`. Model files store these field names.
+
+    Attributes:
+        learned: The wrapped learner's parameters.
+        scope: The gate that decides when they are used.
+    """
 
     learned: PyTree
     scope: OodGate
@@ -80,17 +90,23 @@ def without_fallback(params: PyTree) -> PyTree:
 
 
 def signature(params: PyTree, key: jax.Array, support: Batch) -> jax.Array:
-    """The support's mean outline. It needs no labels and no training."""
-    return mean_of_rows(outline(support.inputs), support.mask)
+    """A signature for clustering that needs no labels: the support's mean image descriptor."""
+    return mean_of_rows(image_descriptors(support.inputs), support.mask)
 
 
-def with_fallback(learner: Learner, frozen: Learner) -> Learner:
-    """Trains as `learner` does. `frozen` has no parameters, and answers outside the scope."""
+def with_fallback(learner: Learner, baseline: Learner) -> Learner:
+    """Wraps `learner` so that `baseline` answers the tasks that the gate rejects.
+
+    Training ignores the gate, which starts out accepting every task.
+
+    Args:
+        baseline: A learner with no parameters, such as `frozen_head()`.
+    """
 
     def init(key: jax.Array, support: Batch) -> GatedParams:
-        zeros = jnp.zeros_like(outline(support.inputs)[0])
-        scope = OodGate(zeros, zeros + 1, jnp.float32(EVERYWHERE), jnp.float32(1))
-        return GatedParams(learner.init(key, support), scope)
+        zeros = jnp.zeros_like(image_descriptors(support.inputs)[0])
+        gate = OodGate(zeros, zeros + 1, jnp.float32(EVERYWHERE), jnp.float32(1))
+        return GatedParams(learner.init(key, support), gate)
 
     def adapt(params: GatedParams, key: jax.Array, support: Batch) -> Adapted:
         ours = learner.adapt(params.learned, key, support)
@@ -101,7 +117,7 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
     def loss(params: GatedParams, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
         return learner.loss(params.learned, key, task)
 
-    def evolve(before: GatedParams, after: GatedParams, metrics: Metrics) -> GatedParams:
+    def post_update(before: GatedParams, after: GatedParams, metrics: Metrics) -> GatedParams:
         return after._replace(
             learned=apply_post_update(learner, before.learned, after.learned, metrics)
         )
@@ -111,7 +127,7 @@ def with_fallback(learner: Learner, frozen: Learner) -> Learner:
         return jax.lax.cond(
             context.usage == 0,
             lambda: outputs_on(learner, context.ours, queries),
-            lambda: outputs_on(frozen, frozen.adapt({}, context.key, context.support), queries),
+            lambda: outputs_on(baseline, baseline.adapt({}, context.key, context.support), queries),
         )
 
-    return Learner(init, adapt, WithPostUpdate(loss, evolve), predict)
+    return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)

@@ -12,12 +12,12 @@ from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.losses import has_labels
 from tsa_jax.core.padding import cleared
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, PyTree, Task
-from tsa_jax.learners.maml import split_offsets
-from tsa_jax.learners.maml_family import descent, features_of, headed
+from tsa_jax.learners.heads import builder, maml_with_head, support_features
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models.hierarchy import TaskGate
 from tsa_jax.models.model import as_model, chain
+from tsa_jax.models.partition import split_offsets
 
 
 def hsml(
@@ -63,12 +63,15 @@ def hsml(
         remat: Recompute inner steps in the backward pass, to save memory.
         ways: The number of classes, for integer labels; by default the network's outputs.
         body: A network in front of `model` that is gated but not adapted.
-        prototypes: Adapt as `proto_maml` does, which the later options are for. To suit trained
-            weights, the gate then starts at 1 and goes up to 2, and reads the network's features,
-            without labels.
+        prototypes: Use the prototype head of `proto_maml`, which also explains `stored`,
+            `mirror_average` and `inner_loss`. So that a warm start is not disturbed, the gate then
+            starts at 1 and ranges up to 2. It reads the network's features, and no labels.
+
+    Example:
+        >>> learner = tsa_jax.learners.hsml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
     """
     network = as_model(model) if body is None else chain(body, model)
-    base = descent(
+    base = maml_with_head(
         model,
         loss_fn,
         body=body,
@@ -87,8 +90,9 @@ def hsml(
     gate = TaskGate(width, tuple(clusters), spread, aggregator, neutral=prototypes)
 
     def readable(params: PyTree, support: Batch) -> Batch:
+        """The support set in the form that the gate reads."""
         if prototypes:
-            features = features_of(model, body, params, support)
+            features = support_features(model, body, params, support)
             return cleared(
                 support._replace(inputs=features, targets=np.zeros((len(features), 1), "f4"))
             )
@@ -106,6 +110,7 @@ def hsml(
         return {**params, "gate": variables["params"]}
 
     def gated(params: PyTree, support: Batch) -> tuple[PyTree, jax.Array]:
+        """The task's own initialization, and the autoencoder's reconstruction error."""
         adapting, merge = split_offsets(params["weights"])
         theta, unravel = ravel_pytree(adapting)
         examples = readable(params, support)
@@ -144,8 +149,17 @@ def _build(
     own: dict[str, Any] = {"width": 40, "spread": 2.0}
     if images:  # The authors' query loss there is a sum divided by the shots; ours is a mean.
         own = {"width": 4 * filters, "reconstruction": 0.01 * (shots / (outputs * queries))}
-    parts = headed(network, outputs, head, frozen_blocks, stored, mirror_average, inner_loss)
-    return hsml(loss_fn=loss_fn, **parts | own | options)
+    return builder(hsml)(
+        network,
+        loss_fn,
+        outputs=outputs,
+        head=head,
+        frozen_blocks=frozen_blocks,
+        stored=stored,
+        mirror_average=mirror_average,
+        inner_loss=inner_loss,
+        **own | options,
+    )
 
 
 def _paper(run: PartialConfig) -> dict[str, Any]:

@@ -9,15 +9,13 @@ from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import Conditioned, cleared
 from tsa_jax.core.types import Adapted, Array, Batch, Learner, LossFn, Metrics, PyTree, Task
+from tsa_jax.learners.heads import builder, maml_with_head, support_features
 from tsa_jax.learners.maml import maml
-from tsa_jax.learners.maml_family import descent, features_of, headed
 from tsa_jax.learners.method import Method, few_minutes
 from tsa_jax.learners.parts import with_one_hot
 from tsa_jax.models import modes, modulated
-from tsa_jax.models.layers import OFFSET
+from tsa_jax.models.layers import OFFSET, SCALE
 from tsa_jax.models.model import Model, as_model, split_key
-
-_SCALE = "norm_scale"
 
 
 def mmaml(
@@ -50,8 +48,13 @@ def mmaml(
         bn_mode: `transductive`, `support_plus_one` or `support`.
         remat: Recompute inner steps in the backward pass, to save memory.
         ways: If given, the encoder is shown integer labels as one-hot rows of this length.
-        masked_encoder: Says that one's own encoder leaves out the rows that `support.mask` does.
-            Without it, padded batches are refused.
+        masked_encoder: Set it if your own encoder ignores the rows where `support.mask` is false.
+            Otherwise padded batches are refused.
+
+    Example:
+        >>> from tsa_jax.models.modulated import ModulatedMLP, SequenceEncoder
+        >>> network, encoder = ModulatedMLP(outputs=1), SequenceEncoder()
+        >>> learner = tsa_jax.learners.mmaml(network, encoder, tsa_jax.mean_squared_error)
     """
     modes.check_mode(bn_mode)
     network, modulator = as_model(model), as_model(encoder)
@@ -107,17 +110,17 @@ def mmaml(
 
 
 def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any) -> Learner:
-    """MMAML around `proto_maml`, whose `options` it takes, on a network that may be trained.
+    """MMAML with a prototype head, for a warm-started network. It takes `proto_maml`'s options.
 
-    The encoder reads that network's features. FiLM after a batch norm is the same as a change to
-    the norm's scale and offset, and is made as one, so the network needs no layers for it.
+    The encoder reads the network's own features. FiLM after a batch norm is equivalent to changing
+    that norm's scale and offset. It is applied in that way, so the network needs no FiLM layers.
     """
     options["prototypes"] = True
-    base = descent(model, loss_fn, body=body, **options)
+    base = maml_with_head(model, loss_fn, body=body, **options)
 
     def norms(params: PyTree) -> tuple[PyTree, list[tuple[str, ...]], modulated.FeatureEncoder]:
         flat = flatten_dict(params["weights"], keep_empty_nodes=True)
-        layers = sorted(x[:-1] for x in flat if x[-1] == _SCALE and (*x[:-1], OFFSET) in flat)
+        layers = sorted(x[:-1] for x in flat if x[-1] == SCALE and (*x[:-1], OFFSET) in flat)
         if not layers:
             raise UserError(
                 "With a prototype head, MMAML modulates the scales and offsets of this library's "
@@ -129,14 +132,19 @@ def proto_mmaml(model: Any, loss_fn: LossFn, *, body: Any = None, **options: Any
     def init(key: jax.Array, support: Batch) -> PyTree:
         base_key, encoder_key = jax.random.split(key)
         params = base.init(base_key, support)
-        variables = norms(params)[2].init(encoder_key, features_of(model, body, params, support))
+        variables = norms(params)[2].init(
+            encoder_key, support_features(model, body, params, support)
+        )
         return {**params, "encoder": variables["params"]}
 
     def start(params: PyTree, support: Batch) -> PyTree:
-        (flat, layers, encoder), features = norms(params), features_of(model, body, params, support)
+        (flat, layers, encoder), features = (
+            norms(params),
+            support_features(model, body, params, support),
+        )
         modulation: Any = encoder.apply({"params": params["encoder"]}, features, support.mask)
         for layer, (gamma, beta) in zip(layers, modulation, strict=True):
-            flat[*layer, _SCALE] = (1 + gamma) * flat[*layer, _SCALE]
+            flat[*layer, SCALE] = (1 + gamma) * flat[*layer, SCALE]
             flat[*layer, OFFSET] = (1 + gamma) * flat[*layer, OFFSET] + beta
         return {**params, "weights": unflatten_dict(flat)}
 
@@ -167,9 +175,18 @@ def _build(
     **options: Any,
 ) -> Learner:
     if head == "prototype":
-        options.pop("masked_encoder", None)  # This encoder always is.
-        parts = headed(network, outputs, head, frozen_blocks, stored, mirror_average, inner_loss)
-        return proto_mmaml(loss_fn=loss_fn, **parts | options)
+        options.pop("masked_encoder", None)  # This encoder always ignores padding.
+        return builder(proto_mmaml)(
+            network,
+            loss_fn,
+            outputs=outputs,
+            head=head,
+            frozen_blocks=frozen_blocks,
+            stored=stored,
+            mirror_average=mirror_average,
+            inner_loss=inner_loss,
+            **options,
+        )
     if frozen_blocks:
         raise UserError("mmaml takes --frozen_blocks only with --head=prototype.")
     if not images:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.scipy.special import logsumexp
 
 from tsa_jax.clustering.consistency import Routed
-from tsa_jax.clustering.routes import SoftRoute, count_rows, log_share
+from tsa_jax.clustering.routes import SoftRoute, count_real_rows, log_share
 from tsa_jax.core.distributions import Predictive, Probabilistic
 from tsa_jax.core.losses import MASKED_LOGIT, outputs_on
 from tsa_jax.core.types import (
@@ -30,7 +30,7 @@ from tsa_jax.core.types import (
 
 
 class Mixed(NamedTuple):
-    """What a soft route's clusters have adapted to.
+    """The result of adapting every cluster's initialization to one task, under a soft route.
 
     Attributes:
         log_weights: `[clusters]`, the logarithms of weights that sum to 1.
@@ -44,11 +44,22 @@ class Mixed(NamedTuple):
 
 
 def tsa(base: Learner, route: Route) -> Learner:
-    """Wraps `base` so that each task starts from the initialization that `route` picks.
+    """Task-similarity-aware meta-learning, or TSA (Zhou et al. 2021).
+
+    It wraps `base` so that each task starts from the initialization that `route` picks.
 
     Its parameters are a `Clustered`, which `cluster_tasks` makes from a trained `base` and
     `cluster_update` trains. `adapt` returns `(cluster, adapted)`. With a soft route, `cluster` is
     the likeliest one, and `adapted.log_weights` has the weights of all.
+
+    Args:
+        base: A learner whose `adapt` returns an `Adapted`, such as `maml`.
+        route: `(params, key, support) -> cluster`, such as `route_by_centroid` returns.
+
+    Example:
+        >>> base = tsa_jax.learners.maml(tsa_jax.models.ConvNet(5), tsa_jax.cross_entropy)
+        >>> route = tsa_jax.learners.route_by_centroid(tsa_jax.signatures.magnitude(base))
+        >>> learner = tsa_jax.learners.tsa(base, route)
     """
 
     def init(key: jax.Array, support: Batch) -> Clustered:
@@ -73,12 +84,14 @@ def tsa(base: Learner, route: Route) -> Learner:
 
     if isinstance(route, SoftRoute):
         return _mixture(base._replace(init=init), route)
-    knows = isinstance(base.predict, Probabilistic)
-    answer: Callable[..., PyTree] = Probabilistic(distribution) if knows else predict
+    is_probabilistic = isinstance(base.predict, Probabilistic)
+    answer: Callable[..., PyTree] = Probabilistic(distribution) if is_probabilistic else predict
     return Learner(init, Routed(adapt, route), loss, answer)
 
 
 def _mixture(base: Learner, route: SoftRoute) -> Learner:
+    """TSA with a soft route: every cluster adapts, and their predictions are mixed."""
+
     def adapt(params: Clustered, key: jax.Array, support: Batch) -> tuple[jax.Array, Mixed]:
         log_weights = route.log_weights(params, key, support)
         each = jax.vmap(base.adapt, (0, None, None))(params.initializations, key, support)
@@ -95,7 +108,10 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
         else:
             log_weights = route.log_weights(params, key, task.support)
         losses, metrics = jax.vmap(base.loss, (0, None, None))(params.initializations, key, task)
-        rows = jnp.maximum(count_rows(task.query) + route.joint * count_rows(task.support), 1)
+        rows = count_real_rows(task.query)
+        if route.joint:
+            rows += count_real_rows(task.support)
+        rows = jnp.maximum(rows, 1)
         metrics = jax.tree.map(lambda x: _weighted_sum(jnp.exp(log_weights), x), metrics)
         return -logsumexp(log_weights - rows * losses) / rows, metrics
 
@@ -121,11 +137,11 @@ def _mixture(base: Learner, route: SoftRoute) -> Learner:
         )
 
     loss = likelihood if route.bayesian else shared_loss
-    knows = isinstance(base.predict, Probabilistic)
-    answer: Callable[..., PyTree] = Probabilistic(distribution) if knows else predict
+    is_probabilistic = isinstance(base.predict, Probabilistic)
+    answer: Callable[..., PyTree] = Probabilistic(distribution) if is_probabilistic else predict
     return Learner(base.init, Routed(adapt, route), loss, answer)
 
 
 def _weighted_sum(weights: jax.Array, rows: jax.Array) -> jax.Array:
-    """A row with no weight adds nothing, even if it is not finite."""
+    """Sums over the first axis. A row of weight zero adds nothing, even if it is not finite."""
     return jnp.sum(jnp.where(weights > 0, rows.T, 0) * weights, axis=-1).T

@@ -15,9 +15,10 @@ from tsa_jax.models.recurrent import RecurrentAutoencoder
 
 
 class TaskGate(nn.Module):
-    """`(support, size) -> (size values in (0, 1), the reconstruction error)`; see `hsml`.
+    """Maps a support set to a gate in (0, 1) for each of `size` weights; see `hsml`.
 
-    A `neutral` gate is doubled, and starts at exactly 1.
+    It also returns the autoencoder's reconstruction error. With `neutral`, the gates range over (0,
+    2) and start at exactly 1, so that they leave trained weights unchanged.
     """
 
     width: int
@@ -37,7 +38,7 @@ class TaskGate(nn.Module):
         root, _ = SoftHierarchy(self.clusters, self.spread, name="hierarchy")(code)
         draw = nn.initializers.zeros if self.neutral else nn.initializers.glorot_uniform()
         opening = nn.Dense(size, kernel_init=draw, name="opening")
-        gate = (1 + self.neutral) * nn.sigmoid(opening(jnp.concatenate([code, root])))
+        gate = (2 if self.neutral else 1) * nn.sigmoid(opening(jnp.concatenate([code, root])))
         return gate, mean_of_rows(jnp.square(rebuilt - examples), support.mask).mean()
 
 

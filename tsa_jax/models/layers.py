@@ -1,8 +1,8 @@
-"""Flax layers with stateless batch norm.
+"""Flax layers with stateless batch norm, in each formulation.
 
 A layer normalizes by the statistics in its `moments` collection if it is given any. If not, it
 computes them from the batch, and writes them there when the collection is mutable. Inside
-`only_rows`, it leaves padded rows out of them.
+`only_rows`, padded rows are left out of the statistics.
 """
 
 import contextlib
@@ -19,24 +19,27 @@ from tsa_jax.core import formulations
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.padding import blank, per_row
 from tsa_jax.core.types import Array
-from tsa_jax.models import accelerated
 from tsa_jax.models.cpu import convolution, first_block, pooling, squares
 
 MOMENTS = "moments"
 OFFSET = "norm_offset"  # MAML leaves parameters of this name out of its inner loop.
+SCALE = "norm_scale"
 EPSILON = 1e-3
-FORMULATIONS = ("auto", "cpu", "plain", "pooled", "products")
+FORMULATIONS = ("auto", *formulations.NAMES)
 
 # The mask has to reach layers deep inside modules that know nothing of it.
 _MASK: contextvars.ContextVar[Array] = contextvars.ContextVar("mask", default=None)
 
 
 class BatchNorm(nn.Module):
-    """Stateless batch norm over all axes but the last.
+    """Batch norm (Ioffe and Szegedy 2015) over all axes but the last, with no running averages.
 
     Attributes:
         scale: Learn a scale for each channel.
         offset: Learn an offset for each channel.
+
+    Example:
+        >>> norm = tsa_jax.models.BatchNorm(scale=True)
     """
 
     scale: bool = False
@@ -46,7 +49,7 @@ class BatchNorm(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         scale, offset = _affine(self, x.shape[-1], self.scale, self.offset)
         form = "plain" if formulations.current() == "cpu" else formulations.current()
-        return _kept(_normalize, form)(
+        return _cheap_pass(_normalize, form)(
             x, *_moments(self, lambda: _mean_and_variance(x, form)), scale, offset
         )
 
@@ -61,6 +64,9 @@ class ConvBlock(nn.Module):
         dtype: The type to compute in. Parameters and statistics stay at least float32.
         formulation: How it is computed; values and derivatives are the same in each. `auto`
             follows `tsa_jax.formulation`, which by default suits the platform.
+
+    Example:
+        >>> block = tsa_jax.models.ConvBlock(filters=32)
     """
 
     filters: int
@@ -91,27 +97,27 @@ class ConvBlock(nn.Module):
         sign = jnp.where(scale < 0, -1, 1) if self.scale else 1
         x, kernel = x.astype(dtype), (sign * kernel).astype(dtype)
         if form == "cpu" and pool and first_block.suits(x.shape, self.filters):
-            mean, var = _moments(self, lambda: first_block.moments(x, kernel, counted(x)), sign)
+            mean, var = _moments(self, lambda: first_block.moments(x, kernel, norm_mask(x)), sign)
             y = first_block.pooled(x, kernel)
         else:
             y = convolve(x, kernel, form)
             mean, var = _moments(self, lambda: _mean_and_variance(y, form), sign)
             y = max_pool(y, form) if pool else y
-        return _kept(lambda *args: nn.relu(_normalize(*args)), form)(
+        return _cheap_pass(lambda *args: nn.relu(_normalize(*args)), form)(
             y, mean, var, sign * scale, offset
         )
 
 
 def convolve(x: jax.Array, kernel: jax.Array, form: str) -> jax.Array:
     """A 3x3 convolution that keeps the size, in the formulation `form`."""
-    own = {"cpu": convolution.convolve_on_cpu, "products": accelerated.convolve_by_product}
+    own = {"cpu": convolution.convolve_on_cpu, "products": _convolve_by_product}
     return own.get(form, convolution.convolve)(x, kernel)
 
 
 def max_pool(x: jax.Array, form: str) -> jax.Array:
     """2x2 max-pooling, in the formulation `form`."""
     own = {"cpu": pooling.max_pool_on_cpu, "plain": pooling.max_pool}
-    return own.get(form, accelerated.max_pool)(x)
+    return own.get(form, _max_pool_by_comparison)(x)
 
 
 @contextlib.contextmanager
@@ -131,8 +137,11 @@ def only_rows(mask: Array) -> Iterator[object]:
         _MASK.reset(token)
 
 
-def counted(x: jax.Array, mask: Array = None) -> Array:
-    """Which entries of `x` batch norm counts, within the layer's own `mask`; None if all."""
+def norm_mask(x: jax.Array, mask: Array = None) -> Array:
+    """The entries of `x` that count towards batch statistics, or None if all do.
+
+    It combines the rows of the enclosing `only_rows` with the layer's own `mask`.
+    """
     rows = _MASK.get()
     if rows is None:
         return mask
@@ -145,7 +154,7 @@ def counted(x: jax.Array, mask: Array = None) -> Array:
 
 
 def is_trained(mean: Array, var: Array) -> bool:
-    """Whether running averages have left the 0 and 1 that they start from."""
+    """Whether running averages differ from their initial values, a mean of 0 and variance of 1."""
     if isinstance(mean, jax.core.Tracer) or isinstance(var, jax.core.Tracer):
         return True
     return bool(np.any(np.asarray(mean) != 0) or np.any(np.asarray(var) != 1))
@@ -157,14 +166,14 @@ def _resolved(formulation: str) -> str:
     return formulations.current() if formulation == "auto" else formulation
 
 
-def _kept(fn: Callable[..., Any], form: str) -> Callable[..., Any]:
-    """A cheap pass over a map. On an accelerator, its derivatives keep only its arguments."""
-    return fn if form in ("cpu", "plain") else accelerated.rebuilt(fn)
+def _cheap_pass(fn: Callable[..., Any], form: str) -> Callable[..., Any]:
+    """Marks `fn` as cheap, so that accelerators recompute it instead of storing its values."""
+    return fn if form in ("cpu", "plain") else _rematerialized(fn)
 
 
 def _affine(layer: nn.Module, channels: int, scale: bool, offset: bool) -> tuple[Any, Any]:
     return (
-        layer.param("norm_scale", nn.initializers.ones, (channels,)) if scale else 1,
+        layer.param(SCALE, nn.initializers.ones, (channels,)) if scale else 1,
         layer.param(OFFSET, nn.initializers.zeros, (channels,)) if offset else 0,
     )
 
@@ -184,7 +193,7 @@ def _moments(
 
 def _mean_and_variance(x: jax.Array, form: str) -> tuple[jax.Array, jax.Array]:
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    axes, mask = tuple(range(x.ndim - 1)), counted(x)
+    axes, mask = tuple(range(x.ndim - 1)), norm_mask(x)
     count: Any = x.size // x.shape[-1]
     if mask is not None:
         count = count // len(x) * jnp.maximum(mask.sum(), 1)
@@ -199,11 +208,53 @@ def _mean_and_variance(x: jax.Array, form: str) -> tuple[jax.Array, jax.Array]:
     # The variance about any fixed centre c is mean((x - c)²) - (mean - c)². At c = mean the last
     # term is exactly zero, so nothing cancels, and the derivative needs no sum over the map.
     x = x.astype(wide) if form in ("cpu", "plain") else x
-    mean = _kept(average, form)(x)
+    mean = _cheap_pass(average, form)(x)
     centre = jax.lax.stop_gradient(mean)
-    return mean, _kept(spread, form)(x, centre) - jnp.square(mean - centre)
+    return mean, _cheap_pass(spread, form)(x, centre) - jnp.square(mean - centre)
 
 
 def _normalize(x: jax.Array, mean: jax.Array, var: jax.Array, scale: Any, offset: Any) -> jax.Array:
     y = (x - mean) * (scale * jax.lax.rsqrt(var + EPSILON)) + offset
     return y.astype(x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else y
+
+
+# The rest is for GPUs and TPUs, where memory traffic is the likely limit. It is ordinary JAX, so it
+# works under `vmap`. Values that one pass over a feature map can recompute are not kept for the
+# derivatives. With bfloat16 activations, that saves every float32 copy of a map.
+
+
+def _rematerialized(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `fn` so that its first and second derivatives store only its arguments."""
+    # Each differentiation takes one checkpoint off the forward pass.
+    return jax.checkpoint(jax.checkpoint(fn, prevent_cse=False), prevent_cse=False)
+
+
+@_rematerialized
+def _convolve_by_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A 3x3 convolution that keeps the size, as the product of its patches and a matrix."""
+    _, h, w, _ = x.shape
+    padded = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    shifts = [padded[:, i : i + h, j : j + w] for i in range(3) for j in range(3)]
+    return jnp.concatenate(shifts, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _max_pool_by_comparison(x: jax.Array) -> jax.Array:
+    """2x2 max-pooling whose derivatives avoid select-and-scatter, and store one byte a window.
+
+    As in `reduce_window`, an odd last row or column is dropped, and ties go to the first value.
+    """
+    n, h, w, channels = x.shape
+    windows = x[:, : h // 2 * 2, : w // 2 * 2].reshape(n, h // 2, 2, w // 2, 2, channels)
+    fixed = jax.lax.stop_gradient(windows)
+    best = (fixed == fixed.max((2, 4), keepdims=True)) | jnp.isnan(fixed)
+    return _pick(windows, jnp.where(best, _corners(), 3).min((2, 4), keepdims=True))
+
+
+def _corners() -> jax.Array:
+    return jnp.arange(4, dtype=jnp.int8).reshape(1, 1, 2, 1, 2, 1)
+
+
+@_rematerialized
+def _pick(windows: jax.Array, winner: jax.Array) -> jax.Array:
+    # One term is not zero, so the sum is exact in any type. `jnp.sum` would widen bfloat16.
+    return jax.lax.reduce_sum(jnp.where(winner == _corners(), windows, 0), (2, 4))

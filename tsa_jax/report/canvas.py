@@ -2,16 +2,18 @@
 
 import contextlib
 import io
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tsa_jax.report.fonts import with_fonts
+from tsa_jax.core.notices import notice
 from tsa_jax.report.runs import printable
 
 Panel = Callable[[Axes], None]
@@ -54,13 +56,13 @@ _STYLE: Any = {
     "text.usetex": False,
 }
 _WIDTH, _HEIGHT = 4.6, 3.0  # Of a panel in a PNG, in inches.
-_PANEL_LINE, _TITLE_LINE, _TITLE_CHARACTER = 0.17, 0.22, 0.09  # Likewise.
+_PANEL_LINE, _TITLE_LINE, _TITLE_CHARACTER = 0.17, 0.22, 0.09  # Sizes of text, in inches.
 _MADE_BY = {"Software": "tsa-jax"}
 _LONGEST_NAME = 32
 
 
 def look(role: str) -> tuple[str, str]:
-    """The colour and the marker of a run's `METHOD`, or of a rival by its name in the results."""
+    """The colour and marker for `METHOD`, or for a baseline's name in the results."""
     return _ROLES.get(role, (GREY, "o"))
 
 
@@ -99,7 +101,7 @@ def png(rows: Sequence[Sequence[Panel]], title: Sequence[str] = (), lines: int =
         return buffer.getvalue()
 
     with _styled():
-        return with_fonts(draw)
+        return _with_fallback_fonts(draw)
 
 
 @contextlib.contextmanager
@@ -109,8 +111,33 @@ def _styled() -> Iterator[None]:
         yield
 
 
+def _with_fallback_fonts(draw: Callable[[], bytes]) -> bytes:
+    """Calls `draw`, and again with other installed fonts if Matplotlib's lacks a character."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        image = draw()
+    missing = {int(code) for w in caught for code in re.findall(r"^Glyph (\d+)", str(w.message))}
+    families = []
+    for path in sorted(font_manager.findSystemFonts()) if missing else ():
+        with contextlib.suppress(RuntimeError, OSError, ValueError):  # Not a font that it can use.
+            font = font_manager.get_font(path)
+            if found := {code for code in missing if font.get_char_index(code)}:
+                font_manager.fontManager.addfont(path)
+                families.append(font.family_name)
+                missing -= found
+    if missing:
+        lacking = "".join(map(chr, sorted(missing)[:8]))
+        notice(f"No installed font has {lacking}, so the figure shows boxes. Install Noto's fonts.")
+    if not families:
+        return image
+    fallbacks: Any = {"font.family": [*matplotlib.rcParams["font.family"], *families]}
+    with matplotlib.rc_context(fallbacks), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        return draw()
+
+
 def text(name: object) -> str:
-    """A name that fits a figure, and that is not read as mathematics."""
+    """Shortens a name to fit a figure, and escapes it so that it is not read as mathematics."""
     shown = printable(name)
     if len(shown) > _LONGEST_NAME:
         shown = f"{shown[: _LONGEST_NAME // 2 - 1]}…{shown[-_LONGEST_NAME // 2 :]}"
@@ -118,9 +145,9 @@ def text(name: object) -> str:
 
 
 def legend(axes: Axes, entries: Sequence[tuple[Any, ...]], **options: Any) -> None:
-    """`entries` are pairs of a name and a line."""
+    """Draws a legend from `entries`, which are pairs of a name and a line."""
     # Matplotlib leaves out labels that start with an underscore.
-    labels = [" " * name.startswith("_") + text(name) for name, _ in entries]
+    labels = [f" {text(name)}" if name.startswith("_") else text(name) for name, _ in entries]
     axes.legend([line for _, line in entries], labels, **options)
 
 

@@ -69,7 +69,7 @@ def _signature_map(points: dict[str, list[Any]], axes: Axes) -> None:
             box = {"boxstyle": "circle", "fc": "white", "ec": "black", "lw": 0.5, "pad": 0.2}
             middle = tuple(np.median(xy[clusters == cluster], axis=0))
             axes.annotate(str(cluster), middle, ha="center", va="center", size=7, bbox=box)
-    title = "Task signatures" + ", with cluster numbers" * numbered
+    title = "Task signatures, with cluster numbers" if numbered else "Task signatures"
     axes.set(title=title, xticks=[], yticks=[])
     if coloured and by == "domain":
         dots = [(str(g), Line2D([], [], marker="o", ms=5, ls="", c=colours[g])) for g in groups]

@@ -1,4 +1,4 @@
-"""The figures of `tsa-jax compile`, as text."""
+"""The table that `tsa-jax compile` prints."""
 
 from tsa_jax.io.results import Record
 
@@ -23,7 +23,7 @@ def describe_programs(found: Record) -> str:
     done = "Compiled" if found["compiled"] else "Lowered, but not compiled,"
     each = amount(found["device_memory_bytes"], "B")
     title = f"{done} for {found['topology']}: {found['devices']} x {each}. One step on one device:"
-    note = ["", "* The compiler counts each loop's body once."] * found["compiled"]
+    note = ["", "* The compiler counts each loop's body once."] if found["compiled"] else []
     return "\n".join([title, "", *lines, *note])
 
 
@@ -45,7 +45,7 @@ def _describe_collectives(counts: dict[str, int] | None) -> str:
 
 
 def amount(number: int | None, unit: str) -> str:
-    """Three digits, with a decimal prefix."""
+    """Formats a quantity to three significant digits with an SI prefix, such as `1.25 MB`."""
     if number is None:
         return "-"
     rounded = float(f"{number:.3g}")

@@ -1,4 +1,4 @@
-"""What is kept of an image: a summary after every block, and a coarse map of one block."""
+"""The features that are cached for an image: a summary after every block, and a coarse map."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core.linalg import unit_length
 from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Array
 from tsa_jax.data.images.photos import resized
@@ -19,7 +20,7 @@ MAP = "map"
 _MAP_SIDE = 4
 
 Features = dict[str, jax.Array]
-"""Arrays `[images, parts, width]`, under `after(block)` and, with a part a cell, under `MAP`."""
+"""Arrays `[images, parts, width]`, named `after(block)` or `MAP`. The map's parts are its cells."""
 
 
 def after(blocks: int) -> str:
@@ -32,10 +33,13 @@ def adapted_names(depth: int) -> list[str]:
     return [*sorted({after(math.ceil(depth * i / 4)) for i in range(1, 5)}), MAP]
 
 
-def outline(features: Mapping[str, Array]) -> jax.Array:
-    """`[images, numbers]`, which say what kind of image each is: every summary, at unit length."""
+def image_descriptors(features: Mapping[str, Array]) -> jax.Array:
+    """One vector for each image: all its summaries, each at unit length, concatenated.
+
+    They are used to cluster tasks and to detect tasks that are out of distribution.
+    """
     parts = [jnp.asarray(features[name], jnp.float32) for name in sorted(features) if name != MAP]
-    parts = [x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-12) for x in parts]
+    parts = [unit_length(x) for x in parts]
     return jnp.concatenate([x.reshape(len(x), -1) for x in parts], 1)
 
 

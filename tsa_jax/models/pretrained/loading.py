@@ -43,18 +43,13 @@ class Pretrained:
     sha256: str
 
     def side(self, image_size: int) -> int:
-        """The nearest size that the network takes whole."""
+        """`image_size`, rounded to a multiple of the network's stride."""
         stride = self.module.stride
         if not 2 * stride <= image_size <= MAX_IMAGE_SIZE:
             raise UserError(
                 f"--image_size must be from {2 * stride} to {MAX_IMAGE_SIZE}, not {image_size}."
             )
         return round(image_size / stride) * stride
-
-
-def is_pretrained(name: object) -> bool:
-    """Whether this names a published network or a folder, and so is for `load_pretrained`."""
-    return isinstance(name, str | os.PathLike) and (name in hub.PUBLISHED or os.path.isdir(name))
 
 
 def load_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
