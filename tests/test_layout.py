@@ -28,6 +28,7 @@ def test_imports_point_down_the_map():
     assert set(layers) == {path.parts[1] for path in FILES if len(path.parts) > 2}
 
     def depth(name):
+        name = "clustering" if name.removesuffix(".py") in ("signatures", "theory") else name
         return layers.index(name) if name in layers else len(layers)
 
     upward = [

@@ -121,7 +121,7 @@ def test_kills_in_every_phase_and_while_saving_change_nothing(tmp_path):
         (saved / "warm_start" / "20").exists,  # A folder is made as its save begins.
         (saved / "meta" / "10" / DONE).exists,
         lambda: "group means" in log.read_text(errors="replace"),
-        (saved / "tsa_warm_round0" / "70" / DONE).exists,
+        (saved / "tsa_warm" / "70" / DONE).exists,
         (saved / "tsa" / "10" / DONE).exists,
         (saved / "control" / "10" / DONE).exists,
         lambda: "Scoring" in log.read_text(errors="replace"),

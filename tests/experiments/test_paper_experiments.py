@@ -96,7 +96,9 @@ def test_cluster_flags_leave_the_first_phase_reusable(tmp_path):
 
 def test_maml_l_on_grouped_data_has_about_three_times_the_parameters(tmp_path):
     jobs = larger_maml.plan(make(tmp_path, 1, published.GROUPED), Setting(5, 5), None, None)
-    small, large = (larger_maml.parameters(jobs[name].config) for name in ("maml", "maml_l"))
+    small, large = (
+        larger_maml.parameters(jobs[name].config.as_dict()) for name in ("maml", "maml_l")
+    )
     assert jobs["maml_l"].config.depth == 7 and 2.7 < large / small < 3.3
 
 

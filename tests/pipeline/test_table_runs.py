@@ -22,6 +22,7 @@ from tsa_jax.io.results import read_results
 from tsa_jax.io.workdir import Workdir, read_settings
 from tsa_jax.kinds.tables.table_kind import Tables
 from tsa_jax.pipeline import phases, presets
+from tsa_jax.pipeline.phase import Run, run_phases
 from tsa_jax.pipeline.scoring import run_evaluation
 from tsa_jax.pipeline.trained import open_for_scoring
 from tsa_jax.report.summary import summarize
@@ -217,11 +218,11 @@ def test_clusters_that_validate_worse_give_way_to_one_initialization(finished, t
     (run / "model.safetensors").unlink()
     plan, data = presets.resolve({"dataset": shops(), **SETTINGS, "cluster_steps": 0})
     fold = data.folds()[0]
-    work = phases.Run(plan, fold, fold.tasks(plan.config), Workdir(run, 100), {})
-    starts = phases.through(work, phases.later_phases(plan.config, control=False)[:1])
+    work = Run(plan, fold, fold.tasks(plan.config), Workdir(run, 100), {})
+    starts = run_phases(work, [phases.CLUSTERING])
     stack = starts.initializations
     ruined = starts._replace(initializations=stack | {"mean": stack["mean"] + 1})
-    kept = phases.later_phases(plan.config, control=False)[-1].make(work, ruined)
+    kept = phases.model_phases(plan)[-1].train(work, ruined)
     np.testing.assert_equal(kept.initializations["mean"], starts.reference["mean"][None])
 
 
@@ -230,6 +231,7 @@ def test_rare_classes_in_time_from_a_data_frame(tmp_path):
     frame["sales"] = np.where(frame.price + 0.5 * (frame.sky == "sun") > 6.3, "Sold out", "NA")
     frame["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(frame.index, "D")
     given = {"method": "mixed_effects", "folds": 1, "order_column": "day", "ignore_columns": ()}
+    given |= {"clusters": None, "cluster_tasks": None}  # This method has no clusters.
     results = tsa_jax.run(tmp_path, dataset=frame, **SETTINGS | given)
     assert results["metric"] == "auc" and results["mean"] > 0.9
     assert results["baselines"]["support_mean"]["mean"] == 0.5

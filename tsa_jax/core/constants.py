@@ -8,6 +8,7 @@ device, outside the gradients, the exchanges between devices and the checkpoints
 NumPy arrays remain constants, so that the compiler can still fold small tables into the program.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,6 +69,7 @@ class Hoisted:
         return jax.tree.unflatten(jax.tree.structure(traced.out_info), outputs)
 
 
+@functools.lru_cache(maxsize=16)  # As with `jax.jit`, the same function is not compiled again.
 def jit(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """`jax.jit(fn)`, with the device arrays that `fn` closes over passed as arguments."""
     hoisted = Hoisted(fn)

@@ -133,8 +133,8 @@ def load(
     """Opens a run directory, or a file written by `save` or `tsa-jax export`.
 
     Example:
-        >>> model = tsa_jax.load("runs/photos")
-        >>> model.predict("examples", "new").labels
+        >>> model = tsa_jax.load("runs/photos")  # doctest: +SKIP
+        >>> model.predict("examples", "new").labels  # doctest: +SKIP
 
     Args:
         bn_mode: By default the run's own mode, unless that is transductive: then an inductive

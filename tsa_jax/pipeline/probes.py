@@ -11,7 +11,6 @@ a random key, as with dropout, are compared only where keys give the same number
 """
 
 import contextlib
-import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -219,8 +218,8 @@ def _measure(subject: _Subject, training: bool) -> Record:
     found["random"] = _random_numbers()
     for use in _uses(training):
         program: Any = subject.programs[use]
-        text = program.lower(arguments[0], jax.random.key(0), arguments[1]).as_text()
-        nudge = _COARSE_NUDGE if re.search(r"f16>", text) else _NUDGE
+        text = str(jax.make_jaxpr(program)(arguments[0], jax.random.key(0), arguments[1]))
+        nudge = _COARSE_NUDGE if "f16[" in text else _NUDGE  # It matches "bf16[" too.
         plain, other_key = (_run(program, *arguments, seed=seed) for seed in (0, 1))
         nudged = [_run(program, *moved) for moved in _nudged(arguments, nudge)]
         found[use] = {}

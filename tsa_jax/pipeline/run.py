@@ -48,8 +48,8 @@ def run(workdir: str | os.PathLike[str], **settings: Any) -> Record:
     """Trains in `workdir`, or resumes there, and then tests, as `tsa-jax train` does.
 
     Example:
-        >>> results = tsa_jax.run("runs/curves", method="tsa_maml", steps=500, control=True)
-        >>> print(results["mean"], results["control"]["difference"])
+        >>> results = tsa_jax.run("runs/curves", steps=500, control=True)  # doctest: +SKIP
+        >>> results["mean"], results["control"]["difference"]  # doctest: +SKIP
 
     Args:
         settings: The flags of `tsa-jax train`, by name. `network`, `method` and `dataset` may also

@@ -50,6 +50,7 @@ def start(**given: Any) -> None:
         if joins and not jax.distributed.is_initialized():
             _connect(s)
     if joins:
+        jax.devices()  # Hosts exchange their devices now. Later it could time out on a busy one.
         _suit_hosts()
         parallel.warm_up_collectives()
     else:
@@ -142,7 +143,6 @@ def _configured(cpu_devices: int | None, spread: bool) -> Iterator[None]:
     os.environ["XLA_FLAGS"] = " ".join([theirs, *added]).strip()
     try:
         yield
-        # Hosts exchange their devices here. Later, that could time out while one decodes data.
         jax.devices()
     finally:
         if before is None:
