@@ -61,7 +61,7 @@ class _Meter:
                     raise _Enough
                 if _IDLE.value:
                     args = args[0], np.array(args[1]), *args[2:]
-                    args[1][:, dispatch._Orders._fields.index("end")] = 0
+                    args[1][:, dispatch._DispatchArgs._fields.index("end")] = 0
             self._bytes += sum(x.nbytes for x in jax.tree.leaves(args) if isinstance(x, np.ndarray))
             return jax.block_until_ready(fn(*args))
 

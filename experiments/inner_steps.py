@@ -25,7 +25,7 @@ def measure(job: Job, most: int) -> Record:
     if not config.control:
         del files["Control"]
     trained, _, tasks = open_for_scoring(job.path, {}, "test")
-    models = {name: trained.beside(file) for name, file in files.items()}
+    models = {name: trained.open_phase(file) for name, file in files.items()}
     steps, episodes = list(range(most + 1)), config.episodes * len(tasks.domains)
     curves = diagnostics.inner_curves(models, tasks, steps=steps, split="test", episodes=episodes)
     return {"metric": trained.plan.problem.metric, "inner_curves": curves}

@@ -61,7 +61,7 @@ def test_the_frozen_baseline_is_the_head_on_the_same_episodes(run, domains):
 
 def test_the_control_has_the_steps_and_the_parameters_of_all_clusters(run):
     model = trained.open_trained(run[0], {})
-    control = model.beside("control.safetensors").params
+    control = model.open_phase("control.safetensors").params
     # Five views of width 16, of which the map has four cells; their gates, and the sharpness.
     each_rank, rest = 5 * 16, 8 * 16 + 5 + 1
     ours, theirs = (

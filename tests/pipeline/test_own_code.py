@@ -219,19 +219,19 @@ def test_an_error_in_the_users_code_keeps_its_traceback(tmp_path):
 
 
 def test_an_edit_to_a_neighbouring_file_or_a_bound_value_is_noticed(tmp_path):
-    from tsa_jax.pipeline.user_code import take
+    from tsa_jax.pipeline.user_code import load
 
     (tmp_path / "tsa_neighbour.py").write_text("def width(): return 3")
     (tmp_path / "net.py").write_text("from tsa_neighbour import width\ndef make(outputs): pass")
-    before = take("network", f"{tmp_path / 'net.py'}:make").digest
-    assert take("network", f"{tmp_path / 'net.py'}:make").digest == before
+    before = load("network", f"{tmp_path / 'net.py'}:make").digest
+    assert load("network", f"{tmp_path / 'net.py'}:make").digest == before
     (tmp_path / "tsa_neighbour.py").write_text("def width(): return 4")
-    assert take("network", f"{tmp_path / 'net.py'}:make").digest != before
+    assert load("network", f"{tmp_path / 'net.py'}:make").digest != before
 
     def of_width(width):
         return lambda outputs: tsa_jax.models.MLP((width,), outputs)
 
-    assert len({take("network", of_width(width)).digest for width in (3, 3, 4)}) == 2
+    assert len({load("network", of_width(width)).digest for width in (3, 3, 4)}) == 2
 
 
 @pytest.mark.optimized

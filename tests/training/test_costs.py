@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tsa_jax.core import parallel
-from tsa_jax.training import costs
+from tsa_jax.pipeline import compiling
 
 ARGUMENT_BYTES = 4 * (30 * 50 + 50 * 50 + 1)
 
@@ -28,12 +28,14 @@ def traced(mesh, donate=()):
 @pytest.mark.parametrize("chips", [8, 256])
 def test_arguments_are_counted_for_one_device_of_any_slice(chips):
     mesh = jax.sharding.AbstractMesh((chips,), (parallel.AXIS,))
-    assert costs.argument_bytes(traced(mesh).lower(lowering_platforms=("tpu",))) == ARGUMENT_BYTES
+    assert (
+        compiling.argument_bytes(traced(mesh).lower(lowering_platforms=("tpu",))) == ARGUMENT_BYTES
+    )
 
 
 def test_the_compiler_counts_one_device_one_round_and_a_donated_buffer_once():
     mesh = jax.sharding.Mesh(jax.devices(), (parallel.AXIS,))
-    kept, given = (costs.of_compiled(traced(mesh, x).lower().compile()) for x in ((), (0,)))
+    kept, given = (compiling.compiled_costs(traced(mesh, x).lower().compile()) for x in ((), (0,)))
     assert kept["flops_per_step"] == pytest.approx(2 * 30 * 50 * 50, rel=0.03)
     assert kept["collectives"] == {"all-reduce": 1}
     assert kept["argument_bytes"] == ARGUMENT_BYTES < kept["bytes_per_step"]

@@ -14,7 +14,7 @@ from tsa_jax.core.notices import notice
 from tsa_jax.core.types import Batch, Padded, PyTree, Task, TaskSource
 from tsa_jax.kinds.kind import SPLITS, Problem, Record, TaskKind
 
-_TRIED = 17  # Tasks of each split. It is unlikely to equal another of their dimensions.
+_CHECKED_TASKS = 17  # Tasks of each split. It is unlikely to equal another of their dimensions.
 
 
 class OwnSource(TaskKind):
@@ -31,7 +31,9 @@ class OwnSource(TaskKind):
     ) -> None:
         self._source, self._flag = dataset[0], f"--dataset={given.dataset[0]}"
         self._check_source(len(dataset))
-        self.first_tasks = {split: self._sample(split, np.arange(_TRIED)) for split in SPLITS}
+        self.first_tasks = {
+            split: self._sample(split, np.arange(_CHECKED_TASKS)) for split in SPLITS
+        }
         self._check_tasks()
         support, query = self.first_tasks["train"]
         self._one = jax.tree.map(lambda x: x[0], support)
@@ -144,8 +146,8 @@ class OwnSource(TaskKind):
                 "and `sample(split, indices)`"
             )
         names = source.domains
-        sound = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-        if not (sound and 0 < len(names) == len(set(names))):
+        is_valid = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+        if not (is_valid and 0 < len(names) == len(set(names))):
             raise self._wrong(f"has domains={names!r}. Expected a tuple of different names")
         if count > 1:
             raise self._wrong("cannot be mixed with other datasets. Mix them within the source")
@@ -167,7 +169,7 @@ class OwnSource(TaskKind):
                     f"sampled {len(indices)} tasks whose {name} has the shapes "
                     f"{[x.shape for x in leaves]}. Expected each to start with (tasks, rows)"
                 )
-            if not all(np.isfinite(x).all() for x in _real(batch, batch[:2])):
+            if not all(np.isfinite(x).all() for x in _unpadded(batch, batch[:2])):
                 raise self._wrong(f"sampled a {split} task whose {name} holds NaN or infinity")
         return jax.tree.map(np.asarray, task)
 
@@ -194,7 +196,7 @@ class OwnSource(TaskKind):
         if not self.classify or targets.dtype.kind not in "biu":
             return declared or (targets.shape[-1] if targets.ndim > 1 else 1)
         batches = [batch for task in self.first_tasks.values() for batch in task]
-        labels = np.concatenate([_real(batch, batch.targets)[0].ravel() for batch in batches])
+        labels = np.concatenate([_unpadded(batch, batch.targets)[0].ravel() for batch in batches])
         if batches[0].classes is not None:
             declared = declared or batches[0].classes.shape[1]
         count = declared or max(
@@ -226,12 +228,12 @@ def _holds_classes(batch: Any) -> bool:
     """Whether the targets are integers, or one-hot."""
     if not _is_array(batch.targets) or batch.targets.dtype.kind in "biu":
         return _is_array(batch.targets)
-    (rows,) = _real(batch, batch.targets)
+    (rows,) = _unpadded(batch, batch.targets)
     wide = rows.ndim == 2 and rows.shape[1] > 1
     return bool(wide and np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all())
 
 
-def _real(batch: Any, part: PyTree) -> list[np.ndarray]:
+def _unpadded(batch: Any, part: PyTree) -> list[np.ndarray]:
     """The rows of a stack of batches that are not padding, for each array of `part`."""
     leaves = [np.asarray(x) for x in jax.tree.leaves(part)]
     mask = (

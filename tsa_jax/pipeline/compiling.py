@@ -3,7 +3,9 @@
 import collections
 import hashlib
 import logging
+import math
 import pathlib
+import re
 import tempfile
 import time
 from collections.abc import Hashable, Iterator, Mapping
@@ -19,13 +21,20 @@ from tsa_jax.pipeline.phase import Run
 from tsa_jax.pipeline.plan import Fitted
 from tsa_jax.pipeline.request import read_request
 from tsa_jax.pipeline.run import prepare
-from tsa_jax.training import costs, feed
+from tsa_jax.training import feed
 from tsa_jax.training.slices import Slice
 from tsa_jax.version import VERSION
 
 FORMAT_VERSION = 1
 _FROM_THE_COMPILER = (
-    *("flops_per_step", "bytes_per_step", "collectives", "scratch_bytes", "memory_bytes"),
+    "flops_per_step",
+    "bytes_per_step",
+    "collectives",
+    "scratch_bytes",
+    "memory_bytes",
+)
+_COLLECTIVE = re.compile(
+    r" (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-start)?\("
 )
 _log = logging.getLogger(__name__)
 
@@ -61,7 +70,9 @@ def compile_run(where: Slice, settings: Mapping[str, Any]) -> Record:
             name = program.name if number == 1 else f"{program.name}_{number}"
             if digest not in figures:
                 figures[digest] = _measure(where, name, lowered)
-            programs[name] = _judged(where, figures[digest] | {"resident_bytes": program.resident})
+            programs[name] = _with_verdict(
+                where, figures[digest] | {"resident_bytes": program.resident}
+            )
         formulation = formulations.current()
     verdicts = {program["fits"] for program in programs.values()}
     return {
@@ -116,21 +127,42 @@ def _calls(run: Run) -> Iterator[tuple[str, Call]]:
         yield from (("test", x) for x in diagnostics.inner_curve_calls(drawn, run.tasks))
 
 
+def argument_bytes(lowered: jax.stages.Lowered) -> int:
+    """The size of one device's arguments, which needs no compiler."""
+    arguments = jax.tree.leaves(lowered.args_info)
+    return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in arguments)
+
+
+def compiled_costs(compiled: jax.stages.Compiled) -> dict[str, Any]:
+    """The compiler's figures. It counts the body of every loop once, inner loops included."""
+    cost: Any = compiled.cost_analysis()
+    held: Any = compiled.memory_analysis()
+    kept = held.argument_size_in_bytes + held.output_size_in_bytes - held.alias_size_in_bytes
+    return {
+        "flops_per_step": int(cost.get("flops", 0)),
+        "bytes_per_step": int(cost["bytes accessed"]),
+        "collectives": dict(collections.Counter(_COLLECTIVE.findall(compiled.as_text() or ""))),
+        "argument_bytes": held.argument_size_in_bytes,
+        "scratch_bytes": held.temp_size_in_bytes,
+        "memory_bytes": kept + held.temp_size_in_bytes + held.generated_code_size_in_bytes,
+    }
+
+
 def _measure(where: Slice, name: str, lowered: jax.stages.Lowered) -> Record:
     figures: Record = dict.fromkeys(_FROM_THE_COMPILER)
-    figures["argument_bytes"] = costs.argument_bytes(lowered)
+    figures["argument_bytes"] = argument_bytes(lowered)
     if not where.compiles:
         return figures
     _log.info("Compiling %s for %s.", name, where.name)
     began = time.monotonic()
     try:
-        figures |= costs.of_compiled(lowered.compile())
+        figures |= compiled_costs(lowered.compile())
     except jax.errors.JaxRuntimeError as error:  # The other programs may still be of interest.
         figures["error"] = str(error)
     return figures | {"compile_seconds": round(time.monotonic() - began, 1)}
 
 
-def _judged(where: Slice, figures: Record) -> Record:
+def _with_verdict(where: Slice, figures: Record) -> Record:
     """Adds `fits`, which is None where only a compiler could tell."""
     room, need = where.memory - figures["resident_bytes"], figures["memory_bytes"]
     if "RESOURCE_EXHAUSTED" in figures.get("error", "") or figures["argument_bytes"] > room:

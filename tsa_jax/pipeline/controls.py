@@ -84,7 +84,7 @@ def stored(model: Trained) -> dict[str, Fitted]:
     """The controls that a finished run keeps, under the settings that `model` is scored with."""
     named = kinds(model.plan) if model.in_run else {}
     return {
-        name: model.beside(workdir.of_phase(name))._replace(kind=kind)
+        name: model.open_phase(workdir.of_phase(name))._replace(kind=kind)
         for name, kind in named.items()
     }
 

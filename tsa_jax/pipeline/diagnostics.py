@@ -50,7 +50,9 @@ def inner_curves(
     steps, found = tuple(steps or _usual_steps(first.config)), {}
     for label, (plan, params, _) in models.items():
         title = f"Inner-step curve of {label}"
-        found[label] = _tracer(plan, steps)(params, tasks, split, episodes, plan.config.seed, title)
+        found[label] = _curve_collector(plan, steps)(
+            params, tasks, split, episodes, plan.config.seed, title
+        )
 
     # More steps than in training can diverge; the curves end before that.
     finite = np.all([np.isfinite(x).all(0) for x in jax.tree.leaves(found)], axis=0)
@@ -70,7 +72,9 @@ def inner_curve_calls(model: Fitted, tasks: TaskSource) -> list[Call]:
     """The programs that a run's `inner_curves` would run for this model."""
     if not model.plan.takes_steps:
         return []
-    return _tracer(model.plan, _usual_steps(model.plan.config)).calls(model.params, tasks, "val")
+    return _curve_collector(model.plan, _usual_steps(model.plan.config)).calls(
+        model.params, tasks, "val"
+    )
 
 
 def _usual_steps(config: Config) -> tuple[int, ...]:
@@ -78,7 +82,7 @@ def _usual_steps(config: Config) -> tuple[int, ...]:
     return tuple(sorted({0, 1, 2, usual // 2, usual, 2 * usual}))
 
 
-def _tracer(plan: Plan, steps: tuple[int, ...]) -> TaskCollector:
+def _curve_collector(plan: Plan, steps: tuple[int, ...]) -> TaskCollector:
     problem = plan.problem
 
     def trace(params: PyTree, key: jax.Array, task: Task) -> PyTree:
@@ -102,4 +106,4 @@ def _tracer(plan: Plan, steps: tuple[int, ...]) -> TaskCollector:
             return jax.lax.map(after, np.array(steps, np.int32))
         return tuple(map(jnp.stack, zip(*map(after, steps), strict=True)))
 
-    return plan.once(("curve", steps), lambda: map_over_tasks(trace, plan.config.task_chunk))
+    return plan.cached(("curve", steps), lambda: map_over_tasks(trace, plan.config.task_chunk))

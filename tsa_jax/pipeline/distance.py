@@ -38,9 +38,9 @@ def distances(workdir: str | os.PathLike[str], *, episodes: int, steps: int, **c
     models = {}
     if config.clustered:
         base = base.removeprefix("tsa_")
-        models[base] = trained.beside(files.FIRST_PHASE).params
+        models[base] = trained.open_phase(files.FIRST_PHASE).params
     if controlled := controls.kinds(plan).get("control") in ("single", "shared"):
-        models["control"] = trained.beside(files.CONTROL).params
+        models["control"] = trained.open_phase(files.CONTROL).params
     models[config.label] = trained.params
     learner, loss_fn = plan.adapting_for(steps), plan.problem.loss_fn
 

@@ -47,7 +47,7 @@ def save(path: _Path, learner: Learner, params: PyTree, tasks: TaskSource) -> No
         learner: What runs `params`; for clustered ones, the result of `learners.tsa`.
         tasks: What they were trained on.
     """
-    plan, data = presets.around(learner, tasks)
+    plan, data = presets.resolve_for_learner(learner, tasks)
     model_file.restore(model_file.as_stored(params, {}), plan.shapes(), "params")
     stored = model_file.as_stored(params, trained.describe(plan, data, params))
     model_file.write_model(path, shareable(stored))

@@ -34,15 +34,19 @@ def check_training(plan: Plan, tasks: TaskSource, params: PyTree) -> None:
     state = 2 * weights * (3 if config.optimizer == "adam" else 1) * starts + weights * each
     fewer = " or fewer --clusters" if starts > 1 else ""
     fewer += " or a smaller --meta_batch" if each > 4 else ""
-    _on_devices(state, "the weights, their gradients and the optimizer", _SMALLER_NETWORK + fewer)
+    _require_device_memory(
+        state, "the weights, their gradients and the optimizer", _SMALLER_NETWORK + fewer
+    )
     if config.warm_steps:
         images = memory.size_of(support.inputs) // _rows(support) * config.warm_batch
-        _on_host(images // jax.process_count(), "a supervised batch", "a smaller --warm_batch")
+        _require_host_memory(
+            images // jax.process_count(), "a supervised batch", "a smaller --warm_batch"
+        )
     if config.clustered:
         _check_signatures(plan, params)
     task = _task_shapes(plan, tasks, "train")
     data = memory.size_of(task) * each
-    _on_devices(data, "a batch of tasks", f"a smaller --meta_batch or {_SMALLER_TASKS}")
+    _require_device_memory(data, "a batch of tasks", f"a smaller --meta_batch or {_SMALLER_TASKS}")
     if config.steps or config.cluster_steps:
         update = meta_update(plan.base, optax.identity(), task_chunk=config.task_chunk)
 
@@ -50,9 +54,11 @@ def check_training(plan: Plan, tasks: TaskSource, params: PyTree) -> None:
             return update.step(update.init(params), jax.random.split(_key(), each), stack)
 
         stack = jax.tree.map(lambda x: jax.ShapeDtypeStruct((each, *x.shape), x.dtype), task)
-        need = _traced(step, params, stack, repeats=config.inner_steps)
+        need = _peak_memory(step, params, stack, repeats=config.inner_steps)
         remedy = f"--remat, --task_chunk=1, fewer --inner_steps, {_SMALLER_TASKS}"
-        _on_devices(state + data + need, "a training step", f"{remedy} or {_SMALLER_NETWORK}")
+        _require_device_memory(
+            state + data + need, "a training step", f"{remedy} or {_SMALLER_NETWORK}"
+        )
     _check_answering(plan, params, task.support, task.query.inputs, _SMALLER_TASKS)
 
 
@@ -80,8 +86,12 @@ def _check_answering(
     def outputs(params: PyTree, support: Batch, queries: PyTree) -> PyTree:
         return answer(plan.base, params, _key(), support, queries).outputs
 
-    need = memory.size_of((params, support, queries)) + _traced(outputs, params, support, queries)
-    _on_devices(need, f"adapting to {_rows(support):,} examples and answering", remedy, devices)
+    need = memory.size_of((params, support, queries)) + _peak_memory(
+        outputs, params, support, queries
+    )
+    _require_device_memory(
+        need, f"adapting to {_rows(support):,} examples and answering", remedy, devices
+    )
 
 
 def _check_signatures(plan: Plan, params: PyTree) -> None:
@@ -89,34 +99,36 @@ def _check_signatures(plan: Plan, params: PyTree) -> None:
     if 4 * count * (plan.config.signature_size or _WIDEST_SIGNATURE) > memory.on_host():
         one = jax.eval_shape(plan.signature(), params, _key(), plan.problem.support)
         remedy = "fewer --cluster_tasks or a smaller --signature_size"
-        _on_host(count * memory.size_of(one), "the tasks' signatures", remedy)
+        _require_host_memory(count * memory.size_of(one), "the tasks' signatures", remedy)
 
 
 def _task_shapes(plan: Plan, tasks: TaskSource, split: str) -> Task:
     config, support = plan.config, memory.size_of(plan.problem.support)
     if "dataset" not in plan.code:  # A task is about to be drawn, and even that may be too much.
         whole = support * (config.shots + config.queries) // config.shots
-        _on_host(whole, "one task", _SMALLER_TASKS)
+        _require_host_memory(whole, "one task", _SMALLER_TASKS)
     return jax.eval_shape(lambda x: x, batches.build(tasks, split, np.zeros((), int)))
 
 
-def _traced(fn: Callable[..., Any], params: PyTree, *data: PyTree, repeats: int = 1) -> int:
+def _peak_memory(fn: Callable[..., Any], params: PyTree, *data: PyTree, repeats: int = 1) -> int:
     """`working_set`; or 0, to save tracing, where every weight times every input would fit."""
     crude = memory.size_of(params) * memory.size_of(data) // 4 * max(repeats, 1)
     small = crude < (target.device_memory() or memory.on_host() // jax.local_device_count())
     return 0 if small else memory.working_set(fn, params, *data)
 
 
-def _on_devices(need: int, what: str, remedy: str, devices: int = 0) -> None:
+def _require_device_memory(need: int, what: str, remedy: str, devices: int = 0) -> None:
     if (have := target.device_memory()) is not None:
         _refuse_above(have, need, f"{what} on each device", remedy)
     elif (devices := devices or jax.local_device_count()) > 1:
-        _on_host(need * devices, f"{what} on {devices} CPU devices", f"--cpu_devices=1, {remedy}")
+        _require_host_memory(
+            need * devices, f"{what} on {devices} CPU devices", f"--cpu_devices=1, {remedy}"
+        )
     else:
-        _on_host(need, what, remedy)
+        _require_host_memory(need, what, remedy)
 
 
-def _on_host(need: int, what: str, remedy: str) -> None:
+def _require_host_memory(need: int, what: str, remedy: str) -> None:
     _refuse_above(memory.on_host(), need, what, remedy)
 
 

@@ -35,8 +35,8 @@ def architecture_for(name: str, code: Mapping[str, Code]) -> Architecture:
         check_name("network", name, NETWORKS)
         return NETWORKS[name]
     if "network" not in code:
-        asking = user_code.asking_for("network", name)
-        raise UserError(f"The network is your own code, which a stored run never imports. {asking}")
+        remedy = user_code.how_to_supply("network", name)
+        raise UserError(f"The network is your own code, which a stored run never imports. {remedy}")
     target = code["network"].target
     if isinstance(target, nn.Module) and hasattr(target, "outputs"):
         return Architecture(lambda outputs: target.clone(outputs=outputs))
@@ -59,7 +59,10 @@ class NetworkMaker:
 
     def __init__(self, config: Config, problem: Problem, code: Mapping[str, Code]) -> None:
         self._config, self._problem = config, problem
-        self.architecture, self._own = architecture_for(config.network, code), "network" in code
+        self.architecture, self._is_user_code = (
+            architecture_for(config.network, code),
+            "network" in code,
+        )
         self._built: dict[int | None, Any] = {}
         self.frozen_totals: dict[str, float] = {}
         blocks = self.architecture.blocks
@@ -68,12 +71,12 @@ class NetworkMaker:
     @property
     def seeded(self) -> bool:
         """Whether the seed goes into the network itself, and not only into its first weights."""
-        return bool(self._config.frozen or {"seed", "rngs"} & self._named())
+        return bool(self._config.frozen or {"seed", "rngs"} & self._argument_names())
 
     @property
     def takes_dtype(self) -> bool:
         """Whether `--dtype` reaches the network."""
-        return "compute_dtype" in self._named()
+        return "compute_dtype" in self._argument_names()
 
     @property
     def heads(self) -> list[int | None]:
@@ -85,7 +88,7 @@ class NetworkMaker:
         if outputs not in self._built:
             with jax.ensure_compile_time_eval():  # It may hold arrays, and outlives any trace.
                 network = self._build(outputs)
-            if self._own:
+            if self._is_user_code:
                 self._check_outputs(as_model(network), outputs)
             self._built[outputs] = self._frozen(network, outputs)
         return self._built[outputs]
@@ -100,21 +103,21 @@ class NetworkMaker:
         body = whole.clone(outputs=None, features="map", blocks=(0, cut))
         return body, whole.clone(blocks=(cut, self.blocks))
 
-    def _named(self) -> set[str]:
+    def _argument_names(self) -> set[str]:
         build = self.architecture.build
-        return set(user_code.named(build)) if callable(build) else set()
+        return set(user_code.keyword_defaults(build)) if callable(build) else set()
 
     def _build(self, outputs: int | None) -> Any:
-        config, build, named = self._config, self.architecture.build, self._named()
+        config, build, named = self._config, self.architecture.build, self._argument_names()
         # A user's `depth` or `features` may mean something else, so settings do not reach them.
-        offered: dict[str, Any] = {"seed": config.seed} if self._own else config.as_dict()
+        offered: dict[str, Any] = {"seed": config.seed} if self._is_user_code else config.as_dict()
         offered["compute_dtype"] = compute_dtype(config)
         if "rngs" in named:
             from flax import nnx
 
             offered["rngs"] = nnx.Rngs(config.seed)
         options = {name: value for name, value in offered.items() if name in named}
-        options |= user_code.thaw(config.network_options)
+        options |= user_code.as_arguments(config.network_options)
         arguments = [] if "outputs" in named else [outputs]
         options |= {"outputs": outputs} if "outputs" in named else {}
         network = user_code.call("network", config.network, _FORM, build, *arguments, **options)
@@ -147,13 +150,13 @@ class NetworkMaker:
             return  # Only the user's own loss knows what such outputs should be.
         rows, shape = jax.tree.leaves(targets)[0].shape[0], getattr(found, "shape", None)
         if outputs is None:
-            sound = shape is not None and len(shape) == 2 and shape[0] == rows
+            is_valid = shape is not None and len(shape) == 2 and shape[0] == rows
             wanted = f"features of shape ({rows}, any width) for outputs=None"
         else:
             flat = outputs == 1 and shape == targets.shape
-            sound = flat or (shape is not None and shape[:1] + shape[1:][-1:] == (rows, outputs))
+            is_valid = flat or (shape is not None and shape[:1] + shape[1:][-1:] == (rows, outputs))
             wanted = f"shape ({rows}, {outputs}) for outputs={outputs}"
-        if not sound:
+        if not is_valid:
             raise UserError(
                 f"--network={self._config.network} gave shape {shape} "
                 f"on {rows} examples. Expected {wanted}."
@@ -178,7 +181,7 @@ class BlockwiseNetworkMaker(NetworkMaker):
     def __init__(self, maker: NetworkMaker, size: int) -> None:
         vars(self).update(vars(maker))
         self._maker = maker
-        self._wrap = functools.partial(blockwise, size=size, built_in=not maker._own)
+        self._wrap = functools.partial(blockwise, size=size, built_in=not maker._is_user_code)
 
     def __call__(self, outputs: int | None = None) -> Model:
         return self._wrap(self._maker(outputs))

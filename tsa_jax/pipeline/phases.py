@@ -198,7 +198,9 @@ def _select_clusters(run: Run, params: Clustered) -> Clustered:
 
 def _single_update(plan: Plan, rate: float) -> Update:
     optimizer, chunk = optimizers.optimizer(plan.config, rate), plan.config.task_chunk
-    return plan.once(("single", rate), lambda: meta_update(plan.base, optimizer, task_chunk=chunk))
+    return plan.cached(
+        ("single", rate), lambda: meta_update(plan.base, optimizer, task_chunk=chunk)
+    )
 
 
 def _later_update(plan: Plan, starts: PyTree, share_weights: bool) -> Update:
@@ -207,7 +209,7 @@ def _later_update(plan: Plan, starts: PyTree, share_weights: bool) -> Update:
     if not isinstance(starts, Clustered):
         return _single_update(plan, config.cluster_lr)
     gather = config.gather if len(starts.centroids) > 1 else 1
-    return plan.once(
+    return plan.cached(
         ("clusters", gather, share_weights),
         lambda: cluster_update(
             plan.base,

@@ -42,8 +42,8 @@ def method_for(name: str, code: Mapping[str, Code]) -> Method:
         check_name("method", name, METHODS)
         return METHODS[name]
     if "method" not in code:
-        asking = user_code.asking_for("method", name)
-        raise UserError(f"The method is your own code, which a stored run never imports. {asking}")
+        remedy = user_code.how_to_supply("method", name)
+        raise UserError(f"The method is your own code, which a stored run never imports. {remedy}")
     target = code["method"].target
     if isinstance(target, Method):
         return target
@@ -57,9 +57,9 @@ def method_for(name: str, code: Mapping[str, Code]) -> Method:
 
 def arguments_of(method: Method, forwarded: Iterable[str] = FORWARDED) -> set[str]:
     """The settings and facts that a method's functions name."""
-    named = set(user_code.named(method.build))
+    named = set(user_code.keyword_defaults(method.build))
     if method.forwards:
-        named |= set(user_code.named(method.forwards)) & set(forwarded)
+        named |= set(user_code.keyword_defaults(method.forwards)) & set(forwarded)
     return named - {"network", "loss_fn"}
 
 
@@ -71,12 +71,12 @@ class Plan:
         self.method = method_for(config.base_method, code)
         self.network = NetworkMaker(config, problem, code)
         self.recipe = recipe_for(config.network)
-        self._made: dict[Hashable, Any] = {}
+        self._cache: dict[Hashable, Any] = {}
 
     def changed(self, config: Config, problem: Problem | None = None) -> "Plan":
         """The same network and method, to be scored in another way."""
         plan = copy.copy(self)
-        plan.config, plan.problem, plan._made = config, problem or self.problem, {}
+        plan.config, plan.problem, plan._cache = config, problem or self.problem, {}
         vars(plan).pop("base", None)
         return plan
 
@@ -105,11 +105,11 @@ class Plan:
         plan.network = BlockwiseNetworkMaker(self.network, size)
         return plan
 
-    def once(self, name: Hashable, make: Callable[[], Any]) -> Any:
+    def cached(self, name: Hashable, make: Callable[[], Any]) -> Any:
         """`make()`, kept by name, so that runs of one plan share their compiled programs."""
-        if name not in self._made:
-            self._made[name] = make()
-        return self._made[name]
+        if name not in self._cache:
+            self._cache[name] = make()
+        return self._cache[name]
 
     @property
     def images(self) -> bool:
@@ -152,7 +152,7 @@ class Plan:
         """The learner that runs these parameters: TSA's if they are clustered."""
         if not (self.config.clustered and isinstance(params, Clustered)):
             return self.base
-        return self.once("tsa", lambda: learners.tsa(self.base, self.route()))
+        return self.cached("tsa", lambda: learners.tsa(self.base, self.route()))
 
     def averaged_learner(self) -> Learner:
         """The learner whose adapted weights are averaged to start a cluster."""
@@ -216,10 +216,9 @@ class Plan:
     def _forwarded(self) -> tuple[str, ...]:
         """One-hot targets show their own number of classes. Integer labels do not."""
         kind = getattr(self.problem.support.targets, "dtype", float)
-        return (
-            *FORWARDED,
-            *["ways"] * (self.problem.classify and jnp.issubdtype(kind, jnp.integer)),
-        )
+        if self.problem.classify and jnp.issubdtype(kind, jnp.integer):
+            return (*FORWARDED, "ways")
+        return FORWARDED
 
     def _build(self, changes: Mapping[str, Any]) -> Learner:
         config, problem, method = self.config, self.problem, self.method
@@ -231,13 +230,15 @@ class Plan:
             "stored": config.stores_statistics,
             "compute_dtype": compute_dtype(config),
         }
-        extra = user_code.thaw(config.method_options)
+        extra = user_code.as_arguments(config.method_options)
         if flags := sorted(set(extra) & self.arguments & set(SETTINGS)):
             raise UserError(f"--method_options: give {flags[0]} as a flag, --{flags[0]}.")
-        if method.forwards and (odd := sorted(set(extra) - set(user_code.named(method.forwards)))):
+        if method.forwards and (
+            unknown := sorted(set(extra) - set(user_code.keyword_defaults(method.forwards)))
+        ):
             raise UserError(
-                f"--method_options: {config.base_method} has no argument {odd[0]}."
-                + nearest(odd[0], user_code.named(method.forwards))
+                f"--method_options: {config.base_method} has no argument {unknown[0]}."
+                + nearest(unknown[0], user_code.keyword_defaults(method.forwards))
             )
         options = {
             k: v for k, v in (offered | dict(changes)).items() if k in self.arguments

@@ -32,7 +32,9 @@ def resolve(settings: Mapping[str, Any]) -> tuple[Plan, TaskKind]:
     return Plan(config, data.problem(config), request.code), data
 
 
-def around(learner: Learner, tasks: TaskSource, **settings: Any) -> tuple[Plan, TaskKind]:
+def resolve_for_learner(
+    learner: Learner, tasks: TaskSource, **settings: Any
+) -> tuple[Plan, TaskKind]:
     """The plan of a learner that the user has built, network and all, on their own tasks."""
     return resolve({"method": learner, "dataset": tasks, "network": "mlp", **settings})
 
@@ -91,7 +93,7 @@ def _known_settings(request: Request, data: TaskKind) -> Record:
 
 def _own_defaults(method: Method) -> Record:
     """A user's method keeps the defaults in its own signature."""
-    named = user_code.named(method.build)
+    named = user_code.keyword_defaults(method.build)
     own: Record = {}
     for name in set(named) & set(SETTINGS) - {*TASK_SHAPE, *settings_with(Role.IDENTITY)}:
         if named[name] not in (None, inspect.Parameter.empty):
@@ -141,7 +143,7 @@ def _warm_recipe(run: PartialConfig, data: TaskKind, network: Architecture) -> R
 
 def _usual_widening(run: PartialConfig, network: Architecture) -> float:
     """A network that can widen does, unless it was given a size or has no warm start."""
-    can_widen = bool(network.blocks) and "widening" in user_code.named(network.build)
+    can_widen = bool(network.blocks) and "widening" in user_code.keyword_defaults(network.build)
     sized = "filters" in run or "depth" in run
     slow = run.get("head") == "linear" or run.get("warm_steps") == 0
     return 2.0 if can_widen and not (sized or slow) else 1.0

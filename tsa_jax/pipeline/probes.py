@@ -82,7 +82,7 @@ def record(plan: Plan, saved: PyTree = None) -> Record:
                 found[name] = _measure(_subject(plan, name, saved), training=saved is None)
         return {"subjects": found, "objective": _objective(plan)}
 
-    return plan.once("probes", measure_all)
+    return plan.cached("probes", measure_all)
 
 
 def find_edit(
@@ -158,7 +158,7 @@ def _subject(plan: Plan, name: str, saved: PyTree) -> _Subject:
         programs: dict[str, Any] = {use: constants.jit(fn) for use, fn in subject.programs.items()}
         return subject._replace(init=constants.jit(subject.init), programs=programs)
 
-    return plan.once(("probe", name), make)
+    return plan.cached(("probe", name), make)
 
 
 def _network(plan: Plan, outputs: int | None) -> _Subject:

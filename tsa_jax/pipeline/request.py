@@ -50,7 +50,7 @@ def read_request(settings: Mapping[str, Any]) -> Request:
         if any(not isinstance(value, str) or is_user_code(value) for value in values):
             if len(values) > 1 and any(isinstance(value, str) for value in values):
                 raise UserError("Your own --dataset cannot be mixed with others. Mix them in it.")
-            code[flag] = user_code.take(flag, values[0] if len(values) == 1 else values)
+            code[flag] = user_code.load(flag, values[0] if len(values) == 1 else values)
         checked[flag] = check_setting(flag, code[flag].reference if flag in code else given[flag])
     check_name("method", checked.get("method", ""), method_names())
     check_name("network", checked.get("network", ""), NETWORKS)
@@ -108,8 +108,8 @@ def open_data(
         source, passed = _source(code, given)
         dataset = tuple(source) if type(source) in (list, tuple) and source else (source,)
     elif is_user_code(dataset[0]):
-        asking = user_code.asking_for("dataset", dataset[0])
-        raise UserError(f"The tasks are your own code, which a stored run never imports. {asking}")
+        remedy = user_code.how_to_supply("dataset", dataset[0])
+        raise UserError(f"The tasks are your own code, which a stored run never imports. {remedy}")
     elif given.dataset_options:
         raise UserError("--dataset_options are for a --dataset of your own, FILE.py:NAME.")
     data = kind_of(dataset, given)(dataset, given, trained)
@@ -128,12 +128,12 @@ def open_data(
 
 def _source(code: Code, given: PartialConfig) -> tuple[Any, Record]:
     """What the user's dataset stands for, and the settings that it was passed."""
-    make, options = code.target, user_code.thaw(given.dataset_options)
+    make, options = code.target, user_code.as_arguments(given.dataset_options)
     if not callable(make) or (hasattr(make, "sample") and not isinstance(make, type)):
         if options:
             raise UserError(f"--dataset={code.reference} is not a function, so it has no options.")
         return make, {}
-    named, passed = user_code.named(make), {}
+    named, passed = user_code.keyword_defaults(make), {}
     for name in (name for name in TASK_SHAPE if name in named):
         own = SETTINGS[name].default if named[name] is inspect.Parameter.empty else named[name]
         if (value := options.get(name, given.get(name, own))) is not None:

@@ -26,23 +26,23 @@ _log = logging.getLogger(__name__)
 def recorded(folder: str | os.PathLike[str]) -> Record:
     """A run's `settings.json`. If that was edited, the settings that its weights were made with."""
     path, record = as_path(folder), workdir.read_settings(folder)
-    made: Record = {}
+    trained_with: Record = {}
     for name in (workdir.MODEL, workdir.FIRST_PHASE, workdir.WARM_START):
-        if not made and (path / name).exists():
+        if not trained_with and (path / name).exists():
             with contextlib.suppress(DamagedModel):
                 about = workdir.open_model(path, name).about
-                made = about["config"]
+                trained_with = about["config"]
                 if "probes" in about:  # After --allow_edits, these are of the code that was used.
                     record["probes"] = about["probes"]
     config, movable = (
         record["config"],
         {*settings_with(Role.CHANGEABLE), *user_code.FLAGS, "init_from", "warm_from"},
     )
-    edited = {k: v for k, v in made.items() if k not in movable and config.get(k, v) != v}
+    edited = {k: v for k, v in trained_with.items() if k not in movable and config.get(k, v) != v}
     if edited:
         flags = " ".join(f"--{name}={as_text(value)}" for name, value in edited.items())
         _log.warning("%s was edited. The run was trained with %s.", path / workdir.SETTINGS, flags)
-    return record | {"config": made | config | edited} if made else record
+    return record | {"config": trained_with | config | edited} if trained_with else record
 
 
 def after_divergence(path: pathlib.Path, config: Config) -> str:
@@ -59,7 +59,7 @@ def after_divergence(path: pathlib.Path, config: Config) -> str:
     return f"{advice}."
 
 
-def begun_run(folder: str | os.PathLike[str]) -> Record | None:
+def existing_run(folder: str | os.PathLike[str]) -> Record | None:
     """The record of the run in `folder`, if that has got as far as a checkpoint."""
     path = as_path(folder)
     return parallel.from_leader(lambda: recorded(path) if workdir.holds_work(path) else None)
@@ -88,8 +88,8 @@ def earlier_defaults(record: Record | None, given: Record) -> Record:
 def announce_kept(kept: Config, fresh: Config, unused: Container[str]) -> None:
     """Names the settings that a new run of the same command would not have."""
     values = {k: v for k, v in kept.as_dict().items() if getattr(fresh, k) != v and k not in unused}
-    if odd := [f"--{name}={as_text(value)}" for name, value in values.items()]:
-        _log.warning("This run keeps the settings that it began with: %s.", " ".join(odd))
+    if flags := [f"--{name}={as_text(value)}" for name, value in values.items()]:
+        _log.warning("This run keeps the settings that it began with: %s.", " ".join(flags))
 
 
 def refuse_other_hosts(about: Record) -> None:
@@ -103,49 +103,56 @@ def refuse_other_hosts(about: Record) -> None:
         )
 
 
-def refuse_differences(path: pathlib.Path, now: Record, plan: Plan) -> None:
-    """Refuses to continue the run in `path` as the one that `now` describes."""
-    then = recorded(path)
-    _refuse_differences(path, then, now, plan)
-    if migrations.warmed_in_turn(then["config"]) and not (path / workdir.CLUSTER_WARM).exists():
+def refuse_differences(path: pathlib.Path, requested: Record, plan: Plan) -> None:
+    """Refuses to continue the run in `path` as the one that `requested` describes."""
+    stored = recorded(path)
+    _refuse_differences(path, stored, requested, plan)
+    if migrations.warmed_in_turn(stored["config"]) and not (path / workdir.CLUSTER_WARM).exists():
         notice("This run began when clusters could be warmed in turn. They will warm together.")
 
 
-def refuse_unlike(path: pathlib.Path, now: Record, plan: Plan) -> None:
-    """Refuses the run that `now` describes, unless it is another seed of the one in `path`."""
-    then, ours = recorded(path), now["config"]
-    reused = [x for x in ("init_from", "warm_from") if then["config"].get(x) and ours[x]]
+def refuse_unless_same_but_seed(path: pathlib.Path, requested: Record, plan: Plan) -> None:
+    """Refuses the run that `requested` describes, unless it is another seed of the one in `path`."""
+    stored, ours = recorded(path), requested["config"]
+    reused = [x for x in ("init_from", "warm_from") if stored["config"].get(x) and ours[x]]
     # The seed may also decide frozen values, and what the user's own code draws.
     if plan.network.seeded or "seed" in plan.arguments:
-        then["probes"] = {}
-    then |= {"config": then["config"] | {x: ours[x] for x in ("seed", *reused)}, "frozen": {}}
+        stored["probes"] = {}
+    stored |= {"config": stored["config"] | {x: ours[x] for x in ("seed", *reused)}, "frozen": {}}
     _refuse_differences(
-        path, then | ({"data": now["data"]} if "dataset" in plan.code else {}), now, plan
+        path,
+        stored | ({"data": requested["data"]} if "dataset" in plan.code else {}),
+        requested,
+        plan,
     )
 
 
-def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Plan) -> None:
-    if removed := migrations.removed_in_use(then["config"]):
+def _refuse_differences(path: pathlib.Path, stored: Record, requested: Record, plan: Plan) -> None:
+    if removed := migrations.removed_in_use(stored["config"]):
         raise UserError(
             f"The run in {path} has {removed[0]}, which has been removed, so it cannot be trained "
             f"further. Its finished files still open. Give a new --workdir and --init_from={path}."
         )
-    then = then | {"config": migrations.stored_config(then["config"]).to_json()}
-    old, new = _identity(then), _identity(now)
-    if now["task_probe"] and probes.same_tasks(then.get("task_probe", {}), now["task_probe"]):
+    stored = stored | {"config": migrations.stored_config(stored["config"]).to_json()}
+    old, new = _identity(stored), _identity(requested)
+    if requested["task_probe"] and probes.same_tasks(
+        stored.get("task_probe", {}), requested["task_probe"]
+    ):
         old["dataset"] = new["dataset"]  # Another machine may round the same tasks differently.
-    may_differ = {*settings_with(Role.CHANGEABLE), *now["unused"]}
+    may_differ = {*settings_with(Role.CHANGEABLE), *requested["unused"]}
     differing = [name for name in new if old[name] != new[name] and name not in may_differ]
     changes = [
-        f"--{name} was {as_text(then['config'][name])}, now {as_text(now['config'][name])}"
-        if then["config"][name] != now["config"][name]
+        f"--{name} was {as_text(stored['config'][name])}, now {as_text(requested['config'][name])}"
+        if stored["config"][name] != requested["config"][name]
         else "the examples or classes of the dataset have changed"
         for name in differing
     ]
     edited = [
-        flag for flag, digest in now["code"].items() if then.get("code", {}).get(flag) != digest
+        flag
+        for flag, digest in requested["code"].items()
+        if stored.get("code", {}).get(flag) != digest
     ]
-    edited = [flag for flag in edited if is_user_code(as_text(then["config"][flag]))]
+    edited = [flag for flag in edited if is_user_code(as_text(stored["config"][flag]))]
     if edited and not plan.config.allow_edits and set(differing) <= {"dataset"}:
         raise UserError(
             f"The code of --{edited[0]}={plan.code[edited[0]].reference} has changed since the run "
@@ -161,12 +168,12 @@ def _refuse_differences(path: pathlib.Path, then: Record, now: Record, plan: Pla
             f"Use a new --workdir, or continue that run with --flagfile={path / workdir.FLAGS}."
             + longer
         )
-    refuse_other_frozen(then, plan)
-    _refuse_other_computation(path, then, plan)
+    refuse_other_frozen(stored, plan)
+    _refuse_other_computation(path, stored, plan)
 
 
-def _refuse_other_computation(path: pathlib.Path, then: Record, plan: Plan) -> None:
-    edit = probes.find_edit(then.get("probes", {}), plan, user_code.FLAGS, training=True)
+def _refuse_other_computation(path: pathlib.Path, stored: Record, plan: Plan) -> None:
+    edit = probes.find_edit(stored.get("probes", {}), plan, user_code.FLAGS, training=True)
     if edit is None:
         return
     found = f"{edit.describe(plan)} than it did for the run in {path}."

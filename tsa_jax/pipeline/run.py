@@ -71,13 +71,13 @@ def run(workdir: str | os.PathLike[str], **settings: Any) -> Record:
         if seeds is not None and dry_run:
             return _dry_run(*several_seeds.prepare_first(workdir, seeds, request, prepare_one))
         if seeds is not None:
-            return several_seeds.run_each(workdir, seeds, request, prepare_one, _carry_out)
-        request = several_seeds.alone(request, workdir)
+            return several_seeds.run_each(workdir, seeds, request, prepare_one, _execute)
+        request = several_seeds.single_run_request(request, workdir)
         prepared = prepare_one(request, workdir, workdir)
         if dry_run:
             return _dry_run(prepared, 1)
         with interrupts.deferred():
-            return _carry_out(prepared, request, 1)
+            return _execute(prepared, request, 1)
 
 
 def prepare(
@@ -94,7 +94,7 @@ def prepare(
         begun: If this directory holds a run, the new one keeps that run's defaults.
         shapes_only: The run will only be compiled, so its tasks need not hold real values.
     """
-    record = resuming.begun_run(begun)
+    record = resuming.existing_run(begun)
     inherited = reuse.inherit(request, folder)
     plan, data = _resolve(inherited, resuming.earlier_defaults(record, request.given))
     tasks = data.placeholder_tasks(plan.config) if shapes_only else data.tasks(plan.config)
@@ -154,7 +154,7 @@ def _dry_run(run: Run, runs: int) -> Record:
     return {"config": run.plan.config.to_json(), "estimated_seconds": seconds}
 
 
-def _carry_out(run: Run, request: Request, runs_to_announce: int) -> Record:
+def _execute(run: Run, request: Request, runs_to_announce: int) -> Record:
     """Trains and tests a prepared run.
 
     Args:

@@ -42,7 +42,7 @@ def score(
         control: A learner and its parameters, to compare with episode by episode.
         name: What the results call the model.
     """
-    plan, data = presets.around(learner, tasks, episodes=episodes, seed=seed)
+    plan, data = presets.resolve_for_learner(learner, tasks, episodes=episodes, seed=seed)
     scored = {MODEL: Contender(learner, params, name)}
     if control is not None:
         scored[controls.FIRST] = Contender(*control, "the control")
@@ -68,7 +68,7 @@ def run_evaluation(
     records = [] if folds else [data.score(tasks, scored, config, split)]
     for number, fold in enumerate(folds):
         kept = model._replace(path=fold_folder(model.path, number))
-        theirs = contenders(kept.beside(workdir.MODEL), controls.stored(kept))
+        theirs = contenders(kept.open_phase(workdir.MODEL), controls.stored(kept))
         records.append(fold.score(fold.tasks(config), theirs, config, split))
     return build_results(plan, data, tasks, split, scored, records)
 

@@ -17,7 +17,7 @@ from tsa_jax.io import workdir as files
 from tsa_jax.io.files import as_path, full_name, write_atomically
 from tsa_jax.io.results import RESULTS, Record, read_record, write_record
 from tsa_jax.pipeline import resuming, scoring
-from tsa_jax.pipeline.phases import Run
+from tsa_jax.pipeline.phase import Run
 from tsa_jax.pipeline.request import Request
 
 _Path = str | os.PathLike[str]
@@ -36,19 +36,19 @@ def run_each(
     seeds: Any,
     request: Request,
     prepare: Callable[[Request, _Path, _Path], Run],
-    carry_out: Callable[[Run, Request, int], Record],
+    execute: Callable[[Run, Request, int], Record],
 ) -> Record:
     """Trains or resumes each seed, and writes their combined results.
 
     Args:
         prepare: `(request, workdir, run whose defaults to keep) -> run`. It writes nothing.
-        carry_out: Trains and tests that run, and says first how long so many runs would take.
+        execute: Trains and tests that run, and says first how long so many runs would take.
     """
     seeds, path = _checked(seeds), as_path(workdir)
     if "seed" in request.given:
         _log.warning("--seeds takes the place of --seed.")
     folders = {seed: path / seed_folders.folder_name(seed) for seed in seeds}
-    requests = {seed: _reusing(request, folder, seed) for seed, folder in folders.items()}
+    requests = {seed: _for_seed(request, folder, seed) for seed, folder in folders.items()}
     for flag in _REUSED:
         sources = {one.given.get(flag) for one in requests.values()}
         if request.given.get(flag) and len(sources) < len(seeds):
@@ -57,20 +57,22 @@ def run_each(
     last: Run | None = None
     with contextlib.ExitStack() as stack:
         for seed, folder in folders.items():
-            begun = parallel.from_leader(lambda: _begun(path))
+            started = parallel.from_leader(lambda: _started_seeds(path))
             _log.info("\nSeed %d (%d of %d): %s", seed, len(found) + 1, len(seeds), folder)
-            sibling = as_path(begun[min(begun)]) if begun and seed not in begun else None
+            sibling = as_path(started[min(started)]) if started and seed not in started else None
             run = prepare(requests[seed], folder, sibling or folder)
             if sibling:
-                parallel.from_leader(partial(resuming.refuse_unlike, sibling, run.about, run.plan))
+                parallel.from_leader(
+                    partial(resuming.refuse_unless_same_but_seed, sibling, run.about, run.plan)
+                )
             if last is None:  # One block for all, so that a signal between two seeds is not lost.
                 stack.enter_context(interrupts.deferred())
             else:
                 run = run._replace(plan=last.plan.for_seed(run.plan))
-            found.append(carry_out(run, requests[seed], 0 if found else len(seeds)))
+            found.append(execute(run, requests[seed], 0 if found else len(seeds)))
             last = run
         results = _combined(found)
-        parallel.from_leader(lambda: _publish(path, results))
+        parallel.from_leader(lambda: _write_combined(path, results))
     return results
 
 
@@ -80,7 +82,7 @@ def prepare_first(
     """The run of the first seed, and the number of seeds. Nothing is written."""
     seeds = _checked(seeds)
     folder = as_path(workdir) / seed_folders.folder_name(seeds[0])
-    return prepare(_reusing(request, folder, seeds[0]), folder, folder), len(seeds)
+    return prepare(_for_seed(request, folder, seeds[0]), folder, folder), len(seeds)
 
 
 def _checked(value: Any) -> tuple[int, ...]:
@@ -90,21 +92,21 @@ def _checked(value: Any) -> tuple[int, ...]:
     return seeds
 
 
-def alone(request: Request, workdir: _Path) -> Request:
+def single_run_request(request: Request, workdir: _Path) -> Request:
     """The request of a run without `--seeds`, which cannot go into a workdir of seeds."""
     if seeds := parallel.from_leader(lambda: list(seed_folders.find(workdir))):
         raise UserError(
             f"{workdir} holds several seeds. Give --seeds={as_text(seeds)}, or a new --workdir."
         )
-    return _reusing(request, as_path(workdir), request.given.get("seed"))
+    return _for_seed(request, as_path(workdir), request.given.get("seed"))
 
 
-def _reusing(request: Request, folder: pathlib.Path, seed: int | None) -> Request:
+def _for_seed(request: Request, folder: pathlib.Path, seed: int | None) -> Request:
     """The request with this seed, if any. A reused workdir of seeds gives its run of that seed."""
 
     def source(flag: str) -> str:
         named = request.given[flag]
-        if (folder / files.SETTINGS).exists():  # A run that has begun outlives its source.
+        if (folder / files.SETTINGS).exists():  # A run that has started no longer needs its source.
             kept = files.read_settings(folder)["config"].get(flag)
             if (
                 kept
@@ -125,7 +127,7 @@ def _reusing(request: Request, folder: pathlib.Path, seed: int | None) -> Reques
     return request._replace(given=given)
 
 
-def _begun(path: pathlib.Path) -> dict[int, str]:
+def _started_seeds(path: pathlib.Path) -> dict[int, str]:
     """The seeds that hold work. Refuses a `path` that holds anything else which could be lost."""
     if path.exists() and not path.is_dir():
         raise UserError(f"--workdir must be a directory, and {path} is a file.")
@@ -133,7 +135,7 @@ def _begun(path: pathlib.Path) -> dict[int, str]:
         raise UserError(f"{path} holds a single run. Give --seeds a new --workdir.")
     runs = seed_folders.find(path)
     for name in (RESULTS, files.PICTURE):
-        if (path / name).exists() and not (runs and _ours(path)):
+        if (path / name).exists() and not (runs and _has_combined_results(path)):
             raise UserError(
                 f"{path} is not a workdir of seeds, and its {name} would be overwritten. "
                 "Use an empty or new --workdir."
@@ -141,7 +143,7 @@ def _begun(path: pathlib.Path) -> dict[int, str]:
     return {seed: str(folder) for seed, folder in runs.items() if files.holds_work(folder)}
 
 
-def _ours(path: pathlib.Path) -> bool:
+def _has_combined_results(path: pathlib.Path) -> bool:
     return (path / RESULTS).exists() and "seeds" in read_record(path / RESULTS)
 
 
@@ -151,7 +153,7 @@ def _combined(found: list[Record]) -> Record:
     return across_seeds.combine(found)
 
 
-def _publish(path: pathlib.Path, results: Record) -> None:
+def _write_combined(path: pathlib.Path, results: Record) -> None:
     from tsa_jax.report.curve_plots import overview
 
     write_record(path / RESULTS, results)

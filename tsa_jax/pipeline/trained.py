@@ -61,7 +61,7 @@ class Trained(NamedTuple):
             )
         return self._replace(plan=new)
 
-    def beside(self, file: str) -> Fitted:
+    def open_phase(self, file: str) -> Fitted:
         """What another phase of the same run left. A control may have its own width or routes."""
         stored = parallel.from_leader(lambda: workdir.open_model(self.path, file))
         theirs = migrations.stored_config(stored.about["config"])

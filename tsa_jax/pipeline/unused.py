@@ -83,7 +83,7 @@ def _of_data(plan: Plan, kind: type[TaskKind]) -> _Pairs:
             phrase = f"tasks of the kind {other.name!r}, and these are {kind.name!r}"
             yield from ((name, phrase) for name in settings_of(other.settings))
     source = plan.code["dataset"].target if "dataset" in plan.code else None
-    is_passed = callable(source) and "ways" in user_code.named(source)
+    is_passed = callable(source) and "ways" in user_code.keyword_defaults(source)
     if not (is_passed or (kind.draws_classes and plan.problem.classify)):
         yield "ways", "tasks that draw their classes from a larger set, as image tasks do"
     if not is_user_code(plan.config.dataset[0]):
@@ -111,7 +111,7 @@ def _of_network(plan: Plan, kind: type[TaskKind]) -> _Pairs:
 
 
 def _named_by(network: Architecture) -> set[str]:
-    return set(user_code.named(network.build))
+    return set(user_code.keyword_defaults(network.build))
 
 
 def _of_method(plan: Plan) -> _Pairs:

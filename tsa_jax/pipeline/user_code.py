@@ -33,14 +33,14 @@ class Code(NamedTuple):
     digest: str
 
 
-def asking_for(flag: str, spec: str) -> str:
+def how_to_supply(flag: str, spec: str) -> str:
     """How to give again what a stored run records as `spec`."""
     if is_python_object(spec):
         return f"Pass {short_name(spec)} as {flag}= from Python, or give --{flag}=FILE.py:NAME."
     return f"If you trust it, give --{flag}={spec} (in Python, {flag}=)."
 
 
-def take(flag: str, value: Any) -> Code:
+def load(flag: str, value: Any) -> Code:
     """Imports a reference, or takes an object as it is."""
     module = None
     if isinstance(value, str):
@@ -48,15 +48,15 @@ def take(flag: str, value: Any) -> Code:
     else:
         reference = _reference_to(value)
     files: dict[str, str] = {}
-    facts = _facts(value, files, set())
+    bound = _bound_values(value, files, set())
     if module is not None:
         _add_module(module, files, always=True)
     _loaded_files.update(files)
-    digest = hashlib.sha256(repr([sorted(files.values()), facts]).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr([sorted(files.values()), bound]).encode()).hexdigest()[:16]
     return Code(value, reference, digest)
 
 
-def named(fn: Callable[..., Any]) -> dict[str, Any]:
+def keyword_defaults(fn: Callable[..., Any]) -> dict[str, Any]:
     """The arguments that `fn` takes by name, with their defaults."""
     parameters = inspect.signature(fn).parameters.values()
     return {
@@ -71,22 +71,22 @@ def call(flag: str, name: str, form: str, fn: Any, *args: Any, **options: Any) -
     try:
         inspect.signature(fn).bind(*args, **options)
     except TypeError as error:
-        odd = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         raise UserError(
             f"--{flag}={name} cannot be called as {form}: {error}."
-            f"{nearest(odd[1], named(fn)) if odd else ''} Further arguments come from "
+            f"{nearest(unknown[1], keyword_defaults(fn)) if unknown else ''} Further arguments come from "
             f"--{flag}_options=NAME=VALUE."
         ) from None
     return fn(*args, **options)
 
 
-def thaw(options: Mapping[str, Any]) -> dict[str, Any]:
+def as_arguments(options: Mapping[str, Any]) -> dict[str, Any]:
     """Stored options as arguments. Lists become tuples, which Flax modules can hash."""
 
-    def one(value: Any) -> Any:
-        return tuple(map(one, value)) if isinstance(value, list) else value
+    def convert(value: Any) -> Any:
+        return tuple(map(convert, value)) if isinstance(value, list) else value
 
-    return {name: one(value) for name, value in options.items()}
+    return {name: convert(value) for name, value in options.items()}
 
 
 def raised_within(error: BaseException) -> bool:
@@ -97,7 +97,7 @@ def raised_within(error: BaseException) -> bool:
 
 def _import(flag: str, spec: str) -> tuple[Any, str, types.ModuleType]:
     if (parts := split_reference(spec)) is None:
-        raise UserError(f"--{flag}={spec} was an object in Python. {asking_for(flag, spec)}")
+        raise UserError(f"--{flag}={spec} was an object in Python. {how_to_supply(flag, spec)}")
     where, name = parts
     try:
         if where.endswith(".py"):
@@ -159,7 +159,7 @@ def _reference_to(value: Any) -> str:
     return f"<python:{name.strip('<>')}>"
 
 
-def _facts(value: Any, files: dict[str, str], seen: set[int]) -> Any:
+def _bound_values(value: Any, files: dict[str, str], seen: set[int]) -> Any:
     """Adds the files behind `value`, and returns the plain values that are bound into it."""
     if isinstance(value, _PLAIN) or id(value) in seen:
         return value if isinstance(value, _PLAIN) else None
@@ -176,7 +176,7 @@ def _facts(value: Any, files: dict[str, str], seen: set[int]) -> Any:
     elif not isinstance(value, type) and hasattr(value, "__dataclass_fields__"):
         parts = [getattr(value, name, None) for name in value.__dataclass_fields__]
     _add_module(_module_of(value), files)
-    return [_facts(part, files, seen) for part in parts]
+    return [_bound_values(part, files, seen) for part in parts]
 
 
 def _module_of(value: Any) -> types.ModuleType | None:

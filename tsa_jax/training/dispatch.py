@@ -19,7 +19,7 @@ from tsa_jax.core import interrupts, parallel, target
 from tsa_jax.core.types import Metrics, PyTree, TaskSource
 from tsa_jax.data.images.episode_indices import Arrange
 from tsa_jax.training import batches
-from tsa_jax.training.feed import Feed, finish
+from tsa_jax.training.feed import Feed, build_tasks
 from tsa_jax.training.updates import TrainState, Update
 
 _MOST_STEPS = 50
@@ -33,7 +33,7 @@ _BLOCK_NUMBERS = {"streamed": 1 << 25, "host": 1 << 22}
 _AIM_MICROSECONDS, _SLOW_MICROSECONDS = 250_000, 1_000_000
 
 
-class Taken(NamedTuple):
+class DispatchResult(NamedTuple):
     """What one dispatch did.
 
     Attributes:
@@ -47,14 +47,14 @@ class Taken(NamedTuple):
     waiting: float
 
 
-class _Sent(NamedTuple):
+class _PendingDispatch(NamedTuple):
     results: "futures.Future[tuple[PyTree, float]]"
     rows: slice
     began: float
     feeding: tuple[float, float]  # When the host began and ended making the next block.
 
 
-class _Orders(NamedTuple):
+class _DispatchArgs(NamedTuple):
     """What changes from one dispatch to the next. It travels as one array, as each is slow to send.
 
     Attributes:
@@ -77,7 +77,7 @@ class _Orders(NamedTuple):
         return parallel.replicate(np.concatenate(numbers))
 
     @classmethod
-    def unpack(cls, words: jax.Array) -> "_Orders":
+    def unpack(cls, words: jax.Array) -> "_DispatchArgs":
         count = len(cls._fields) - 1
         scales = jax.lax.bitcast_convert_type(words[count:], jnp.float32)
         return cls._make([*words[:count], scales])
@@ -122,39 +122,39 @@ class Stepper:
         self._own_time = self._step_time = _SLOW_MICROSECONDS
         self._finished: float | None = None
 
-    def until(self, end: int) -> Iterator[Taken]:
+    def until(self, end: int) -> Iterator[DispatchResult]:
         """Takes the steps before `end`, and blocks until every dispatched step has finished."""
-        sent: collections.deque[_Sent] = collections.deque()
+        pending: collections.deque[_PendingDispatch] = collections.deque()
         reader, stop, mark = futures.ThreadPoolExecutor(1), False, time.monotonic()
         try:
-            while sent or (self._step < end and not stop):
+            while pending or (self._step < end and not stop):
                 depth = 2 if self._step_time < _SLOW_MICROSECONDS else 1
-                if self._step < end and not stop and len(sent) < depth:
+                if self._step < end and not stop and len(pending) < depth:
                     asked = interrupts.requested()
-                    sent.append(self._send(end, asked, reader))
+                    pending.append(self._send(end, asked, reader))
                     stop = asked and jax.process_count() == 1  # Other hosts learn of it later.
                     continue
-                results, rows, began, feeding = sent.popleft()
+                results, rows, began, feeding = pending.popleft()
                 (metrics, (stopping, step_time)), finished = results.result()
                 stop, self._step_time = stop or bool(stopping), max(1, int(step_time))
                 columns = [x[rows].tolist() for x in metrics.values()]
                 steps = [dict(zip(metrics, x, strict=True)) for x in zip(*columns, strict=True)]
                 before, self._finished = self._finished, finished
                 if before is None:
-                    yield Taken(steps, None, 0.0)
+                    yield DispatchResult(steps, None, 0.0)
                     mark = time.monotonic()
                     continue
                 each = 1e6 * (finished - max(began, before)) / len(steps)
                 self._own_time = int(np.clip(each, 1, _SLOW_MICROSECONDS))
                 waiting = max(0.0, feeding[1] - max(feeding[0], finished))
                 seconds, mark = time.monotonic() - mark, time.monotonic()
-                yield Taken(steps, seconds, waiting)
+                yield DispatchResult(steps, seconds, waiting)
         finally:
             reader.shutdown(wait=False, cancel_futures=True)
         if stop:
             raise interrupts.Interrupted
 
-    def trial(
+    def try_step(
         self, change: Callable[[PyTree], PyTree] = lambda params: params
     ) -> tuple[TrainState, TrainState]:
         """A copy of the state, before and after one step on the first tasks at the full rate.
@@ -164,27 +164,27 @@ class Stepper:
         """
         before = parallel.first(self.state)
         before = before._replace(params=change(before.params))
-        orders = _Orders(0, 0, 0, 1, 0, 0, np.ones(self._length, np.float32)).packed()
+        control = _DispatchArgs(0, 0, 0, 1, 0, 0, np.ones(self._length, np.float32)).packed()
         parts = self._parts(np.zeros(self._length, int))
-        after = self._run(parallel.place(before), orders, *self._constants, parts)[0]
+        after = self._run(parallel.place(before), control, *self._constants, parts)[0]
         return before, parallel.first(after)
 
-    def _send(self, end: int, stopping: bool, reader: futures.Executor) -> _Sent:
+    def _send(self, end: int, stopping: bool, reader: futures.Executor) -> _PendingDispatch:
         count = max(self._least, _AIM_MICROSECONDS // self._step_time)
         row = self._step - self._first
         rows = slice(row, min(row + count, end - self._first, self._length))
         (scales, parts), stride = self._block, self._meta_batch
-        orders = _Orders(
+        control = _DispatchArgs(
             stopping, self._own_time, row, rows.stop, self._first * stride, stride, scales
         ).packed()
         began = time.monotonic()
         with jax.profiler.TraceAnnotation("outer_steps", first=self._step, count=rows.stop - row):
-            self.state, *outputs = self._run(self.state, orders, *self._constants, parts)
+            self.state, *outputs = self._run(self.state, control, *self._constants, parts)
         results = reader.submit(lambda: (parallel.first(outputs), time.monotonic()))
         self._step, feeding = self._first + rows.stop, time.monotonic()
         if rows.stop == self._length:
             self._first, self._block = self._step, self._block_from(self._step)
-        return _Sent(results, rows, began, (feeding, time.monotonic()))
+        return _PendingDispatch(results, rows, began, (feeding, time.monotonic()))
 
     def _block_from(self, step: int) -> tuple[PyTree, ...]:
         if step >= self._steps:
@@ -201,22 +201,22 @@ def step_call(update: Update, params: PyTree, tasks: TaskSource, meta_batch: int
     feed, slots = Feed(tasks, "train"), parallel.local_slots(meta_batch)
     length = block_steps(tasks, feed.mode, meta_batch)[1]
     state = parallel.placeholders(jax.eval_shape(update.init, params), len(slots))
-    orders = _Orders(0, 0, 0, 1, 0, 0, np.ones(length, np.float32)).packed()
+    control = _DispatchArgs(0, 0, 0, 1, 0, 0, np.ones(length, np.float32)).packed()
     key = parallel.replicate(batches.stream(0, "train"))
     data = feed.placeholders((len(slots), length, slots.shape[1]))
-    args = state, orders, key, slots < meta_batch, slots.astype(np.uint32), *data
+    args = state, control, key, slots < meta_batch, slots.astype(np.uint32), *data
     return parallel.Call("", _compile(update, feed.arrange), args, feed.resident())
 
 
-def block_steps(tasks: TaskSource, way: str, meta_batch: int) -> tuple[int, int]:
+def block_steps(tasks: TaskSource, feed_mode: str, meta_batch: int) -> tuple[int, int]:
     """How many steps go together however slow they are, and how many a block holds."""
     numbers = batches.task_size(tasks, "train")
     least = int(np.clip(_SMALL_NUMBERS // (meta_batch * numbers), 1, _MOST_STEPS))
     if target.platform() == "cpu":
         return least, least
-    if way == "resident":
+    if feed_mode == "resident":
         return least, _MOST_STEPS
-    fits = _BLOCK_NUMBERS[way] // (-(-meta_batch // jax.device_count()) * numbers)
+    fits = _BLOCK_NUMBERS[feed_mode] // (-(-meta_batch // jax.device_count()) * numbers)
     return least, int(np.clip(fits, least, _MOST_STEPS))
 
 
@@ -231,12 +231,12 @@ def _compile(update: Update, arrange: Arrange | None) -> parallel.Program:
         stored: PyTree,
         parts: PyTree,
     ) -> tuple[TrainState, Metrics, jax.Array]:
-        orders = _Orders.unpack(words)
-        scales = orders.scales
+        control = _DispatchArgs.unpack(words)
+        scales = control.scales
 
         def step(state: TrainState, row: PyTree) -> tuple[TrainState, Metrics]:
             scale, numbers, these = row
-            keys, batch = batches.task_keys(key, numbers), finish(arrange, stored, these)
+            keys, batch = batches.task_keys(key, numbers), build_tasks(arrange, stored, these)
             state, metrics = update.step(
                 state, keys, batch, mask=real, scale=scale, axis_name=parallel.AXIS
             )
@@ -244,10 +244,10 @@ def _compile(update: Update, arrange: Arrange | None) -> parallel.Program:
             return state, {**metrics, "loss": jnp.where(finite, metrics["loss"], jnp.nan)}
 
         def at(i: Any) -> PyTree:
-            numbers = offsets + orders.first + jnp.uint32(i) * orders.stride
+            numbers = offsets + control.first + jnp.uint32(i) * control.stride
             return scales[i], numbers, jax.tree.map(lambda x: x[i], parts)
 
-        shared = jax.lax.pmax(jnp.stack([orders.stopping, orders.step_time]), parallel.AXIS)
+        shared = jax.lax.pmax(jnp.stack([control.stopping, control.step_time]), parallel.AXIS)
         if len(scales) == 1:
             state, metrics = step(state, at(0))
             return state, jax.tree.map(lambda x: x[None], metrics), shared
@@ -260,6 +260,6 @@ def _compile(update: Update, arrange: Arrange | None) -> parallel.Program:
 
         shapes = jax.eval_shape(traced, state, at(0))[1]
         blank = jax.tree.map(lambda x: jnp.zeros(len(scales), x.dtype), shapes)
-        return *jax.lax.fori_loop(orders.begin, orders.end, body, (state, blank)), shared
+        return *jax.lax.fori_loop(control.begin, control.end, body, (state, blank)), shared
 
     return parallel.Program(outer_steps, donate=(0,))

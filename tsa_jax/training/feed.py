@@ -24,7 +24,9 @@ from tsa_jax.training import batches, memory
 MODES = ("resident", "streamed", "host")
 _SHARE = 8  # A resident split may take at most an eighth of a device's memory.
 KEPT_SPLITS = 3  # The most splits that are resident at once.
-_held: dict[Hashable, PyTree] = {}  # The resident splits, with the most recently used last.
+_resident_splits: dict[
+    Hashable, PyTree
+] = {}  # The resident splits, with the most recently used last.
 
 
 class Feed:
@@ -33,7 +35,7 @@ class Feed:
     Attributes:
         mode: One of `MODES`. It follows from the platform, the split's size and `TSA_JAX_FEED`, so
             every host chooses the same.
-        arrange: The function that `finish` builds a task with; None in `host` mode.
+        arrange: The function that `build_tasks` builds a task with; None in `host` mode.
     """
 
     def __init__(self, tasks: TaskSource, split: str) -> None:
@@ -56,7 +58,7 @@ class Feed:
         return _upload(self._resident) if self._resident else None
 
     def parts(self, indices: np.ndarray) -> PyTree:
-        """Starts uploading what `finish` needs for tasks with `indices [local devices, ...]`."""
+        """Starts uploading what `build_tasks` needs for tasks with `indices [local devices, ...]`."""
         with jax.profiler.TraceAnnotation("feed tasks"):
             return parallel.upload(self._parts_on_host(indices))
 
@@ -97,7 +99,7 @@ class Feed:
         return jax.tree.map(lambda x: x.reshape(indices.shape + x.shape[1:]), episode)
 
 
-def finish(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
+def build_tasks(arrange: Arrange | None, stored: PyTree, parts: PyTree) -> PyTree:
     """Builds a stack of tasks on a device from `Feed.arrange`, `Feed.stored` and `Feed.parts`."""
     if arrange is None:
         return parts
@@ -124,18 +126,18 @@ def _fits(store: ExampleStore) -> bool:
 def _upload(store: ExampleStore) -> PyTree:
     """Copies a whole split to every device, or returns the copy that is already there."""
     key = _name(store)
-    if (stored := _held.pop(key, None)) is None:
-        for old in list(_held)[: 1 - KEPT_SPLITS]:
-            _held.pop(old, None)
+    if (stored := _resident_splits.pop(key, None)) is None:
+        for old in list(_resident_splits)[: 1 - KEPT_SPLITS]:
+            _resident_splits.pop(old, None)
         stored = parallel.upload(parallel.replicate(store.take(np.arange(store.rows))))
-        weakref.finalize(store.owner, _held.pop, key, None)
-    _held[key] = stored
+        weakref.finalize(store.owner, _resident_splits.pop, key, None)
+    _resident_splits[key] = stored
     return stored
 
 
 @functools.lru_cache(maxsize=16)
 def _program(arrange: Arrange) -> parallel.Program:
     def gather_tasks(stored: PyTree, parts: PyTree) -> PyTree:
-        return finish(arrange, stored, parts)
+        return build_tasks(arrange, stored, parts)
 
     return parallel.Program(gather_tasks)

@@ -6,6 +6,7 @@ a tolerance, since a run may resume on other devices. It is wider where products
 fewer bits than float32 has, which changes a gradient by a percent or more.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -19,19 +20,63 @@ from tsa_jax.training import batches
 from tsa_jax.training.dispatch import Stepper
 from tsa_jax.training.updates import TrainState, Update
 
-Traits = dict[str, Any]
+Fingerprint = dict[str, Any]
 """JSON-ready facts, keyed by what a refusal calls them."""
 
 STEP = "learner or optimizer"
 ROUNDED = "rounded products"  # It is recorded, but may differ.
 _SAMPLED = 128
 # Relative tolerances: two for float32, and one for rounded products.
-_OUTLINE_TOLERANCE, _STEP_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 5e-3, 2e-2
+_SKETCH_TOLERANCE, _STEP_TOLERANCE, _ROUNDED_TOLERANCE = 1e-4, 5e-3, 2e-2
 _ROUNDING = 2**-8  # The largest relative error of bfloat16.
 _NOISE_TRIALS = 4
 
 
-def outline(tree: PyTree) -> list[list[float]]:
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """The arguments of `train` that must stay the same when it resumes from a checkpoint.
+
+    Attributes:
+        start: The initial parameters.
+        maximize: Whether a higher validation score is better; None if that does not matter yet.
+    """
+
+    update: Update
+    start: PyTree
+    tasks: TaskSource
+    seed: int
+    meta_batch: int
+    first_task: int
+    maximize: bool | None
+
+    def fingerprint(self, stepper: Stepper, step: int) -> Fingerprint:
+        """Returns what identifies this experiment after `step` steps. It costs one trial step."""
+        found = {
+            "start": sketch(self.start),
+            "seed": int(self.seed),
+            "meta_batch": int(self.meta_batch),
+            "first_task": int(self.first_task),
+            "tasks": sketch(batches.build(self.tasks, "train", np.arange(4))),
+            "schedule": sketch(stepper.scales[:step]),
+            STEP: _step_effect(stepper),
+            ROUNDED: products_are_rounded(),
+        }
+        if self.maximize is not None:
+            found["maximize"] = self.maximize
+        return found
+
+    def differences(
+        self, stored: Fingerprint, stepper: Stepper, state: TrainState, step: int
+    ) -> list[str]:
+        """Names what differs from the fingerprint of the checkpoint that `state` was read from."""
+        given = self.fingerprint(stepper, step)
+        changed = _differing_keys(stored, given)
+        if changed and _may_be_rounded(stored, given, self.update, state, self.tasks):
+            return _differing_keys(stored, given, rounding_noise(stepper))
+        return changed
+
+
+def sketch(tree: PyTree) -> list[list[float]]:
     """Each leaf's norm, and its projection on a fixed direction."""
     leaves = (
         np.nan_to_num(np.ravel(x).astype(np.float32), posinf=0, neginf=0)
@@ -43,9 +88,9 @@ def outline(tree: PyTree) -> list[list[float]]:
     ]
 
 
-def step_effect(stepper: Stepper) -> list[list[float]]:
+def _step_effect(stepper: Stepper) -> list[list[float]]:
     """What one more step would do to the parameters, and to the optimizer's state."""
-    return list(map(_change, *stepper.trial()))
+    return list(map(_change, *stepper.try_step()))
 
 
 def products_are_rounded() -> bool:
@@ -56,8 +101,8 @@ def products_are_rounded() -> bool:
     return target.platform() != "cpu" or not math.isclose(found, 128 * factor**2, rel_tol=1e-4)
 
 
-def may_be_rounded(
-    stored: Traits, given: Traits, update: Update, state: TrainState, tasks: TaskSource
+def _may_be_rounded(
+    stored: Fingerprint, given: Fingerprint, update: Update, state: TrainState, tasks: TaskSource
 ) -> bool:
     """Whether the devices, then or now, or the learner itself compute with less than float32."""
     if stored.get(ROUNDED, True) or given[ROUNDED]:
@@ -67,29 +112,31 @@ def may_be_rounded(
 
 
 def rounding_noise(stepper: Stepper) -> list[np.ndarray]:
-    """How far each number of `step_effect` moves if the parameters are off by bfloat16's rounding.
+    """How far each number of `_step_effect` moves if the parameters are off by bfloat16's rounding.
 
     An inner loop can magnify rounding many times over, so this is measured and not assumed.
     """
     rng = np.random.default_rng(0)
 
-    def blur(x: np.ndarray) -> np.ndarray:
+    def perturb(x: np.ndarray) -> np.ndarray:
         if not jnp.issubdtype(x.dtype, jnp.floating):
             return x
         return np.asarray(x * (1 + _ROUNDING * rng.normal(size=x.shape)), x.dtype)
 
-    exact = step_effect(stepper)
+    exact = _step_effect(stepper)
     trials = [
-        list(map(_change, *stepper.trial(lambda params: jax.tree.map(blur, params))))
+        list(map(_change, *stepper.try_step(lambda params: jax.tree.map(perturb, params))))
         for _ in range(_NOISE_TRIALS)
     ]
     return [
-        np.abs(np.subtract(blurred, part)).max(0)
-        for part, *blurred in zip(exact, *trials, strict=True)
+        np.abs(np.subtract(perturbed, part)).max(0)
+        for part, *perturbed in zip(exact, *trials, strict=True)
     ]
 
 
-def differences(stored: Traits, given: Traits, noise: list[np.ndarray] | None = None) -> list[str]:
+def _differing_keys(
+    stored: Fingerprint, given: Fingerprint, noise: list[np.ndarray] | None = None
+) -> list[str]:
     """The traits that both have, and that differ.
 
     Args:
@@ -118,10 +165,10 @@ def _same(key: str, old: Any, new: Any, noise: list[np.ndarray] | None) -> bool:
     if len(old) != len(new):
         return False
     old, new = np.reshape(old, (-1, 2)), np.reshape(new, (-1, 2))
-    allowed = _OUTLINE_TOLERANCE * old[:, :1]
+    allowed = _SKETCH_TOLERANCE * old[:, :1]
     if noise is not None and key in ("start", "tasks"):
         # An array that should be zero, such as a mean of centred values, holds only rounding.
-        allowed = _ROUNDED_TOLERANCE * old[:, :1] + _OUTLINE_TOLERANCE * old[:, 0].max(initial=0)
+        allowed = _ROUNDED_TOLERANCE * old[:, :1] + _SKETCH_TOLERANCE * old[:, 0].max(initial=0)
     return bool((np.abs(old - new) <= allowed).all())
 
 

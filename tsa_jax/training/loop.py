@@ -6,8 +6,8 @@ import math
 import os
 import sys
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Clustered, Learner, PyTree, TaskSource
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.training import batches, fingerprint, optimizers, profiling
-from tsa_jax.training.dispatch import Stepper, Taken
+from tsa_jax.training.dispatch import DispatchResult, Stepper
 from tsa_jax.training.updates import Update
 
 _LOG_LINES = 200
@@ -32,19 +32,26 @@ class Diverged(UserError):
 
 @dataclasses.dataclass
 class _Position:
-    """What a checkpoint holds besides arrays."""
+    """How far training has got. The fields' names are the keys of a checkpoint's notes.
+
+    Attributes:
+        validated: The last step at which the parameters were validated.
+        best_parts: Each cluster's best score and the step of it, if clusters are scored separately.
+        timed: How many steps were timed, their seconds, and the seconds spent waiting for tasks.
+        window: The metrics of each step since the last line of the log.
+        traits: The experiment's fingerprint.
+    """
 
     step: int = 0
     validated: int = -1
     best_step: int = 0
     first_score: float | None = None
     best_score: float | None = None
-    best_parts: list[tuple[float, int]] = dataclasses.field(default_factory=list)  # Score, step.
+    best_parts: list[tuple[float, int]] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
-    # The steps that were timed, their seconds, and those of them spent waiting for tasks.
     timed: list[float] = dataclasses.field(default_factory=lambda: [0, 0.0, 0.0])
     window: list[dict[str, float]] = dataclasses.field(default_factory=list)
-    traits: fingerprint.Traits = dataclasses.field(default_factory=dict)
+    traits: fingerprint.Fingerprint = dataclasses.field(default_factory=dict)
 
 
 def initialize(learner: Learner, tasks: TaskSource, *, seed: int = 0) -> PyTree:
@@ -108,146 +115,212 @@ def train(
     if steps > MOST_STEPS or first_task + steps * meta_batch > 2**32:
         raise UserError(f"The limits are {MOST_STEPS:,} steps and {2**32:,} tasks in all.")
     consistency.check(update.init, params)
-    start, best, at = jax.device_get(jax.jit(update.init)(params)), params, _Position()
-    if checkpoints and (found := checkpoints.restore({"state": start, "best": best})):
-        start, best, at = found[0]["state"], found[0]["best"], _Position(**found[1])
-    if schedule and steps and not at.step:
+    state, best_params, position = jax.device_get(jax.jit(update.init)(params)), params, _Position()
+    if checkpoints and (found := checkpoints.restore({"state": state, "best": best_params})):
+        state, best_params, position = found[0]["state"], found[0]["best"], _Position(**found[1])
+    if schedule and steps and not position.step:
         optimizers.check_factors(schedule, steps, MOST_STEPS)
-    saved, clock = at.step, time.monotonic() - at.seconds
-
-    validate_every, log_every = max(1, -(-steps // validations)), max(1, steps // _LOG_LINES)
-    pauses = [validate_every] * bool(validate) + ([checkpoints.every] if checkpoints else [])
+    began = time.monotonic() - position.seconds
     stepper = Stepper(
         update,
-        start,
+        state,
         tasks,
-        step=at.step,
+        step=position.step,
         steps=steps,
         meta_batch=meta_batch,
         first_task=first_task,
         seed=seed,
         schedule=schedule,
     )
-    window = profiling.window(at.step, steps) if profile else ()
-    earliest = 0 if validate_start else 1
-    undecided = False  # Whether the run is stopping to ask for `maximize`.
-    report = log or (lambda step, values: None)
-
-    def traits() -> fingerprint.Traits:
-        return {
-            "start": fingerprint.outline(params),
-            "seed": int(seed),
-            "meta_batch": int(meta_batch),
-            "first_task": int(first_task),
-            "tasks": fingerprint.outline(batches.build(tasks, "train", np.arange(4))),
-            "schedule": fingerprint.outline(stepper.scales[: at.step]),
-            fingerprint.STEP: fingerprint.step_effect(stepper),
-            fingerprint.ROUNDED: fingerprint.products_are_rounded(),
-            **({"maximize": bool(maximize)} if validate and not undecided else {}),
-        }
-
-    if checkpoints and at.step > steps:
-        raise checkpoints.foreign(f"they are at step {at.step}, past steps={steps}")
-    if checkpoints and checkpoints.check and at.step:
-        # Checkpoints without traits still hold their start, unless a validation has replaced it.
-        known = at.traits or ({"start": fingerprint.outline(best)} if not at.best_step else {})
-        given = traits()
-        changed = fingerprint.differences(known, given)
-        if changed and fingerprint.may_be_rounded(known, given, update, start, tasks):
-            changed = fingerprint.differences(known, given, fingerprint.rounding_noise(stepper))
-        if changed:
+    experiment = fingerprint.Experiment(
+        update,
+        params,
+        tasks,
+        seed=seed,
+        meta_batch=meta_batch,
+        first_task=first_task,
+        maximize=bool(maximize) if validate else None,
+    )
+    if checkpoints and position.step > steps:
+        raise checkpoints.foreign(f"they are at step {position.step}, past steps={steps}")
+    if checkpoints and checkpoints.check and position.step:
+        stored = position.traits
+        if not stored and not position.best_step:
+            # There is no fingerprint, but the best parameters so far are still the initial ones.
+            stored = {"start": fingerprint.sketch(best_params)}
+        if changed := experiment.differences(stored, stepper, state, position.step):
             remedy = " To go on from them all the same, give Checkpoints check=False."
             raise checkpoints.foreign(f"not the same {changed[0]}", remedy)
 
-    def save() -> None:
-        nonlocal saved
-        if checkpoints and at.step != saved:
-            at.traits = traits() if checkpoints.check else {}
-            at.seconds = time.monotonic() - clock
-            arrays = {"state": parallel.first(stepper.state), "best": best}
-            checkpoints.save(at.step, arrays, dataclasses.asdict(at))
-            saved = at.step
-
-    def check_direction(score: float) -> None:
-        nonlocal undecided
-        if at.best_score is None and np.isfinite(score):
-            at.first_score = score
-        if maximize is None and at.first_score is not None and at.first_score < score < math.inf:
-            # This score is the highest so far, so the checkpoint can go on in either direction.
-            undecided = True
-            save()
-            raise UserError(
-                f"The validation score rose from {at.first_score:.4g} to {score:.4g} by step "
-                f"{at.step}, and train was not told whether that is good. Give maximize=True for a "
-                "score such as accuracy, or maximize=False for a loss."
-            )
-
-    def consider(score: float, candidate: PyTree) -> None:
-        nonlocal best
-        report(at.step, {"val": score})
-        at.validated, sign = at.step, 1 if maximize else -1
-        if np.isfinite(score) and (at.best_score is None or sign * score > sign * at.best_score):
-            best, at.best_score, at.best_step = candidate, score, at.step
-
-    def consider_parts(parts: np.ndarray, candidate: Clustered) -> None:
-        nonlocal best
-        report(at.step, {"val": float(parts.sum())})
-        at.validated, sign, stack = at.step, 1 if maximize else -1, best.initializations
-        at.best_parts = at.best_parts or [(-sign * sys.float_info.max, 0)] * len(parts)
-        better = np.isfinite(parts) & (sign * parts > [sign * x for x, _ in at.best_parts])
-        for cluster in np.flatnonzero(better):
-            at.best_parts[cluster], at.best_step = (float(parts[cluster]), at.step), at.step
-        stack = jax.tree.map(
-            lambda new, old: np.where(better, new.T, old.T).T, candidate.initializations, stack
-        )
-        best = candidate._replace(initializations=stack)
-        if np.isfinite(parts).all():
-            at.best_score = sum(x for x, _ in at.best_parts)
-
-    def record(taken: Taken) -> None:
-        for metrics in taken.metrics:
-            at.step += 1
-            at.window.append(metrics)
-            if not math.isfinite(metrics["loss"]):
-                raise _diverged(at.step, saved if checkpoints else 0, update)
-            if at.step % log_every == 0 or at.step == steps:
-                means = {k: float(np.mean([w[k] for w in at.window])) for k in metrics}
-                report(at.step, means)
-                at.window = []
-                shown = {**means, "best_val": at.best_score}
-                bar.set_postfix({k: v for k, v in shown.items() if v is not None}, False)
-        bar.update(len(taken.metrics))
-        if taken.seconds is not None:
-            at.timed = np.add(at.timed, [len(taken.metrics), taken.seconds, taken.waiting]).tolist()
-
-    with progress.bar(label, steps, "step", at.step) as bar:
-        try:
-            while True:
-                due = at.step == steps or (at.step % validate_every == 0 and at.step >= earliest)
-                if validate and due and at.validated < at.step:
-                    candidate = parallel.first(stepper.state.params)
-                    score = np.asarray(validate(candidate), float)
-                    check_direction(float(score.sum()))
-                    if score.ndim:
-                        consider_parts(score, candidate)
-                    else:
-                        consider(float(score), candidate)
-                if checkpoints and (at.step % checkpoints.every == 0 or at.step == steps):
-                    save()
-                if at.step == steps:
-                    break
-                ends = [steps, *window, *(at.step + p - at.step % p for p in pauses)]
-                with contextlib.ExitStack() as stack:
-                    if profile and at.step in window[:1]:
-                        stack.enter_context(profiling.traced(profile))
-                    for taken in stepper.until(min(end for end in ends if end > at.step)):
-                        record(taken)
-        except interrupts.Interrupted:
-            save()
-            raise
-    if validate and at.best_score is None:
+    validation = None
+    if validate:
+        every = max(1, -(-steps // validations))
+        validation = _Validation(validate, every, first_step=0 if validate_start else 1)
+    best = _BestParams(best_params, position, maximize)
+    loop = _Loop(experiment, stepper, position, best, validation, checkpoints, log, steps, began)
+    loop.run(label, profile)
+    if not validate:
+        return parallel.first(stepper.state.params)
+    if position.best_score is None:
         raise Diverged("No validation score was finite. Lower the inner rate or the test steps.")
-    return best if validate else parallel.first(stepper.state.params)
+    return best.params
+
+
+class _Validation(NamedTuple):
+    """How parameters are scored, how many steps apart, and from which step on."""
+
+    score: Callable[[PyTree], float | np.ndarray]
+    every: int
+    first_step: int
+
+
+@dataclasses.dataclass
+class _BestParams:
+    """Keeps the parameters with the best validation score. Their scores go into `position`."""
+
+    params: PyTree
+    position: _Position
+    maximize: bool | None
+
+    def needs_direction(self, score: float) -> bool:
+        """Records the first finite score, and tells whether a later one rose without `maximize`."""
+        if self.position.best_score is None and np.isfinite(score):
+            self.position.first_score = score
+        first = self.position.first_score
+        return self.maximize is None and first is not None and first < score < math.inf
+
+    def update(self, score: np.ndarray, candidate: PyTree) -> None:
+        """Keeps `candidate` if it is better. A vector of scores has one entry for each cluster."""
+        position, sign = self.position, 1 if self.maximize else -1
+        position.validated = position.step
+        if score.ndim:
+            self._update_each_cluster(score, candidate, sign)
+        elif np.isfinite(score) and (
+            position.best_score is None or sign * score > sign * position.best_score
+        ):
+            self.params = candidate
+            position.best_score, position.best_step = float(score), position.step
+
+    def _update_each_cluster(self, scores: np.ndarray, candidate: Clustered, sign: int) -> None:
+        position = self.position
+        if not position.best_parts:
+            position.best_parts = [(-sign * sys.float_info.max, 0)] * len(scores)
+        better = np.isfinite(scores) & (sign * scores > [sign * x for x, _ in position.best_parts])
+        for cluster in np.flatnonzero(better):
+            position.best_parts[cluster] = float(scores[cluster]), position.step
+            position.best_step = position.step
+        stack = jax.tree.map(
+            lambda new, old: np.where(better, new.T, old.T).T,
+            candidate.initializations,
+            self.params.initializations,
+        )
+        self.params = candidate._replace(initializations=stack)
+        if np.isfinite(scores).all():
+            position.best_score = sum(x for x, _ in position.best_parts)
+
+
+@dataclasses.dataclass
+class _Loop:
+    """Takes the remaining steps, and pauses to validate, to save checkpoints and to profile.
+
+    Attributes:
+        began: When training would have begun, by `time.monotonic`, had it never been stopped.
+    """
+
+    experiment: fingerprint.Experiment
+    stepper: Stepper
+    position: _Position
+    best: _BestParams
+    validation: _Validation | None
+    checkpoints: Checkpoints | None
+    log: Callable[[int, dict[str, float]], None] | None
+    steps: int
+    began: float
+
+    def __post_init__(self) -> None:
+        self._saved_step = self.position.step
+
+    def run(self, label: str | None, profile: str | os.PathLike[str] | None) -> None:
+        """Trains to the last step. If a signal stops it, it saves a checkpoint first."""
+        position = self.position
+        profiled = profiling.window(position.step, self.steps) if profile else ()
+        with progress.bar(label, self.steps, "step", position.step) as bar:
+            try:
+                self._validate_and_save_if_due()
+                while position.step < self.steps:
+                    with contextlib.ExitStack() as stack:
+                        if profile and position.step in profiled[:1]:
+                            stack.enter_context(profiling.traced(profile))
+                        for result in self.stepper.until(self._next_pause(profiled)):
+                            self._record(result, bar)
+                    self._validate_and_save_if_due()
+            except interrupts.Interrupted:
+                self._save(self.experiment)
+                raise
+
+    def _next_pause(self, profiled: Sequence[int]) -> int:
+        step = self.position.step
+        periods = [task.every for task in (self.validation, self.checkpoints) if task]
+        pauses = [self.steps, *profiled, *(step + period - step % period for period in periods)]
+        return min(pause for pause in pauses if pause > step)
+
+    def _validate_and_save_if_due(self) -> None:
+        step, validation = self.position.step, self.validation
+        is_last = step == self.steps
+        if validation and self.position.validated < step:
+            is_due = step % validation.every == 0 and step >= validation.first_step
+            if is_due or is_last:
+                self._validate(validation)
+        if self.checkpoints and (step % self.checkpoints.every == 0 or is_last):
+            self._save(self.experiment)
+
+    def _validate(self, validation: _Validation) -> None:
+        position, candidate = self.position, parallel.first(self.stepper.state.params)
+        score = np.asarray(validation.score(candidate), float)
+        total = float(score.sum())
+        if self.best.needs_direction(total):
+            # This score is the highest so far, so the run can resume with either `maximize`.
+            self._save(dataclasses.replace(self.experiment, maximize=None))
+            raise UserError(
+                f"The validation score rose from {position.first_score:.4g} to {total:.4g} by step "
+                f"{position.step}, and train was not told whether that is good. Give maximize=True "
+                "for a score such as accuracy, or maximize=False for a loss."
+            )
+        if self.log:
+            self.log(position.step, {"val": total})
+        self.best.update(score, candidate)
+
+    def _save(self, experiment: fingerprint.Experiment) -> None:
+        position = self.position
+        if not self.checkpoints or position.step == self._saved_step:
+            return
+        position.traits = {}
+        if self.checkpoints.check:
+            position.traits = experiment.fingerprint(self.stepper, position.step)
+        position.seconds = time.monotonic() - self.began
+        arrays = {"state": parallel.first(self.stepper.state), "best": self.best.params}
+        self.checkpoints.save(position.step, arrays, dataclasses.asdict(position))
+        self._saved_step = position.step
+
+    def _record(self, result: DispatchResult, bar: Any) -> None:
+        """Counts the steps of one dispatch, checks their losses, and logs their mean metrics."""
+        position, log_every = self.position, max(1, self.steps // _LOG_LINES)
+        for metrics in result.metrics:
+            position.step += 1
+            position.window.append(metrics)
+            if not math.isfinite(metrics["loss"]):
+                raise _diverged(position.step, self._saved_step, self.experiment.update)
+            if position.step % log_every == 0 or position.step == self.steps:
+                means = {k: float(np.mean([row[k] for row in position.window])) for k in metrics}
+                if self.log:
+                    self.log(position.step, means)
+                position.window = []
+                shown = {**means, "best_val": position.best_score}
+                bar.set_postfix({k: v for k, v in shown.items() if v is not None}, False)
+        bar.update(len(result.metrics))
+        if result.seconds is not None:
+            timed = [len(result.metrics), result.seconds, result.waiting]
+            position.timed = np.add(position.timed, timed).tolist()
 
 
 def _diverged(step: int, saved: int, update: Update) -> Diverged:

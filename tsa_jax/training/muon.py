@@ -20,13 +20,13 @@ _QUINTIC = 3.4445, -4.775, 2.0315  # Lifts small singular values fast, and leave
 _TINY = 1e-12
 
 
-class _Sizes(NamedTuple):
+class _InitialNorms(NamedTuple):
     norms: PyTree
 
 
 def muon(rate: float, others: optax.GradientTransformation) -> optax.GradientTransformation:
     """Muon for the arrays with four axes, and `others` for the rest."""
-    kernels = optax.chain(optax.trace(_MOMENTUM, nesterov=True), _turning(rate))
+    kernels = optax.chain(optax.trace(_MOMENTUM, nesterov=True), _orthogonal_updates(rate))
     return optax.partition(
         {"kernels": kernels, "others": others},
         lambda params: jax.tree.map(lambda x: "kernels" if x.ndim == 4 else "others", params),
@@ -51,18 +51,22 @@ def orthogonalize(kernel: jax.Array) -> jax.Array:
     return (rows.T if tall else rows).reshape(kernel.shape)
 
 
-def _turning(rate: float) -> optax.GradientTransformation:
+def _orthogonal_updates(rate: float) -> optax.GradientTransformation:
     def size(kernel: jax.Array) -> jax.Array:
         norm = jnp.linalg.norm(kernel.ravel())
         return jnp.where(norm > 0, norm, kernel.shape[-1] ** 0.5)  # Zeros grow to unit filters.
 
-    def turn(momentum: jax.Array, kernel: jax.Array, norm: jax.Array) -> jax.Array:
+    def update_kernel(momentum: jax.Array, kernel: jax.Array, norm: jax.Array) -> jax.Array:
         direction = orthogonalize(momentum)
         step = -rate * norm * direction / (jnp.linalg.norm(direction.ravel()) + _TINY)
         excess = 1 - norm / jnp.maximum(jnp.linalg.norm(kernel.ravel()), norm)
         return step - excess * kernel
 
-    def update(momenta: PyTree, state: _Sizes, params: PyTree = None) -> tuple[PyTree, _Sizes]:
-        return jax.tree.map(turn, momenta, params, state.norms), state
+    def update(
+        momenta: PyTree, state: _InitialNorms, params: PyTree = None
+    ) -> tuple[PyTree, _InitialNorms]:
+        return jax.tree.map(update_kernel, momenta, params, state.norms), state
 
-    return optax.GradientTransformation(lambda params: _Sizes(jax.tree.map(size, params)), update)
+    return optax.GradientTransformation(
+        lambda params: _InitialNorms(jax.tree.map(size, params)), update
+    )

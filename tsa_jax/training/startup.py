@@ -27,7 +27,7 @@ SETTINGS = (
 )
 _COMPILED, _CACHE_BYTES = "compiled", 2 << 30
 # CPU devices wait for each other in a collective. By default XLA aborts after 40 seconds of it.
-_PATIENCE = (
+_LONG_TIMEOUTS = (
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds=3600 "
     "--xla_cpu_collective_timeout_seconds=86400 "
     "--xla_cpu_collective_call_terminate_timeout_seconds=86400"
@@ -42,41 +42,41 @@ def start(**given: Any) -> None:
 
     Hosts that the user's program has already joined are set up as those that are joined here.
     """
-    s = {
+    settings = {
         one.name: one.check(given[one.name]) for one in SETTINGS if given.get(one.name) is not None
     }
-    joins = _joins_other_hosts(s)
-    with _configured(s.get("cpu_devices"), spread=True):
+    joins = _joins_other_hosts(settings)
+    with _configured(settings.get("cpu_devices"), spread=True):
         if joins and not jax.distributed.is_initialized():
-            _connect(s)
+            _connect(settings)
     if joins:
         jax.devices()  # Hosts exchange their devices now. Later it could time out on a busy one.
-        _suit_hosts()
+        _configure_hosts()
         parallel.warm_up_collectives()
     else:
         parallel.check_connected()
 
 
-def _joins_other_hosts(s: dict[str, Any]) -> bool:
+def _joins_other_hosts(settings: dict[str, Any]) -> bool:
     """Checks the settings for several hosts, and returns whether there are any."""
-    manual = [s.get(name) for name in ("coordinator", "num_processes", "process_id")]
+    manual = [settings.get(name) for name in ("coordinator", "num_processes", "process_id")]
     if all(value is None for value in manual):
-        return bool(s.get("detect_cluster") or jax.distributed.is_initialized())
-    if None in manual or s.get("detect_cluster"):
+        return bool(settings.get("detect_cluster") or jax.distributed.is_initialized())
+    if None in manual or settings.get("detect_cluster"):
         raise UserError(
             "Give --coordinator, --num_processes and --process_id, or --detect_cluster alone."
         )
-    if s["process_id"] >= s["num_processes"]:
-        raise UserError(f"--process_id must be below --num_processes={s['num_processes']}.")
-    if not s["coordinator"].rpartition(":")[2].isdigit():
-        raise UserError(f"--coordinator must be HOST:PORT. Got {s['coordinator']!r}.")
+    if settings["process_id"] >= settings["num_processes"]:
+        raise UserError(f"--process_id must be below --num_processes={settings['num_processes']}.")
+    if not settings["coordinator"].rpartition(":")[2].isdigit():
+        raise UserError(f"--coordinator must be HOST:PORT. Got {settings['coordinator']!r}.")
     return True
 
 
-def _connect(s: dict[str, Any]) -> None:
-    where = s.get("coordinator"), s.get("num_processes"), s.get("process_id")
+def _connect(settings: dict[str, Any]) -> None:
+    where = settings.get("coordinator"), settings.get("num_processes"), settings.get("process_id")
     try:
-        parallel.connect(*where, s.get("peer_timeout", 60))
+        parallel.connect(*where, settings.get("peer_timeout", 60))
     except (ValueError, RuntimeError) as error:
         raise UserError(
             f"Could not join the other hosts: {str(error).splitlines()[0]} "
@@ -84,7 +84,7 @@ def _connect(s: dict[str, Any]) -> None:
         ) from error
 
 
-def _suit_hosts() -> None:
+def _configure_hosts() -> None:
     # With detection, the leader need not be the host that the user takes for the first.
     if parallel.is_leader():
         _log.info("This host, %s, leads, and keeps the workdir.", socket.gethostname())
@@ -131,16 +131,16 @@ def _configured(cpu_devices: int | None, spread: bool) -> Iterator[None]:
         yield
         return
     before = os.environ.get("XLA_FLAGS")
-    theirs = before or ""
-    is_chosen = "device_count" in theirs or jax.config.values["jax_num_cpu_devices"] > 0
+    user_flags = before or ""
+    is_chosen = "device_count" in user_flags or jax.config.values["jax_num_cpu_devices"] > 0
     if cpu_devices or (spread and not is_chosen):
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         even = max(count for count in (1, 2, 4) if count <= (cores or 1))
         jax.config.update("jax_num_cpu_devices", cpu_devices or even)
     _use_compilation_cache()
-    ours = {"xla_cpu_collective": _PATIENCE, "xla_cpu_prefer_vector_width": _WIDE_VECTORS}
-    added = [flags for topic, flags in ours.items() if topic not in theirs]
-    os.environ["XLA_FLAGS"] = " ".join([theirs, *added]).strip()
+    defaults = {"xla_cpu_collective": _LONG_TIMEOUTS, "xla_cpu_prefer_vector_width": _WIDE_VECTORS}
+    added = [flags for topic, flags in defaults.items() if topic not in user_flags]
+    os.environ["XLA_FLAGS"] = " ".join([user_flags, *added]).strip()
     try:
         yield
         jax.devices()
@@ -157,13 +157,13 @@ def _use_compilation_cache() -> None:
     with contextlib.suppress(OSError):  # With nowhere to write, commands only start slower.
         folder = cache_root() / _COMPILED
         folder.mkdir(parents=True, exist_ok=True)
-        _drop_half_entries(folder)
+        _drop_incomplete_entries(folder)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _drop_half_entries(folder: pathlib.Path) -> None:
+def _drop_incomplete_entries(folder: pathlib.Path) -> None:
     """An entry is two files. One that a kill left alone would make every later write fail."""
     names = set(os.listdir(folder))
     for name in names:

@@ -68,7 +68,9 @@ def meta_update(
         local = varying.over(state.params, axis_name)
         each = map_tasks(lambda x: _gradient(learner, local, *x), (keys, tasks), task_chunk)
         real = jnp.ones(len(keys), bool) if mask is None else mask
-        sums, count = _across(axis_name, (_masked_sum(each, real), real.sum(dtype=jnp.float32)))
+        sums, count = _sum_over_devices(
+            axis_name, (_masked_sum(each, real), real.sum(dtype=jnp.float32))
+        )
         grads, metrics = jax.tree.map(lambda total: total / count, sums)
         moved = _apply(optimizer, state, grads, scale)
         return moved._replace(
@@ -78,7 +80,7 @@ def meta_update(
     return Update(lambda params: TrainState(params, optimizer.init(params)), step)
 
 
-class _Waiting(NamedTuple):
+class _ClusterState(NamedTuple):
     """One cluster's optimizer state, and the gradients it has gathered since it last moved."""
 
     optimizer: PyTree
@@ -118,8 +120,10 @@ def cluster_update(
         return joint._replace(init=Routed(joint.init, route))
 
     def init(params: Clustered) -> TrainState:
-        def start(one: PyTree) -> _Waiting:
-            return _Waiting(optimizer.init(one), jax.tree.map(jnp.zeros_like, one), jnp.zeros(()))
+        def start(one: PyTree) -> _ClusterState:
+            return _ClusterState(
+                optimizer.init(one), jax.tree.map(jnp.zeros_like, one), jnp.zeros(())
+            )
 
         waiting = jax.vmap(start)(params.initializations)
         if shared is None:
@@ -130,8 +134,8 @@ def cluster_update(
         return jax.tree.map(lambda is_shared, x, y: x if is_shared else y, shared, common, own)
 
     def update_cluster(
-        start: PyTree, waiting: _Waiting, grads: PyTree, count: jax.Array, scale: jax.Array
-    ) -> tuple[PyTree, _Waiting]:
+        start: PyTree, waiting: _ClusterState, grads: PyTree, count: jax.Array, scale: jax.Array
+    ) -> tuple[PyTree, _ClusterState]:
         grads, count = jax.tree.map(jnp.add, (waiting.grads, waiting.tasks), (grads, count))
         mean = jax.tree.map(lambda total: total / jnp.maximum(count, 1), grads)
         moved = _apply(optimizer, TrainState(start, waiting.optimizer), mean, scale)
@@ -139,8 +143,8 @@ def cluster_update(
         idle = with_schedules_of(moved.optimizer, waiting.optimizer)
         return jax.tree.map(
             lambda new, old: jnp.where(count >= max(gather, 1), new, old),
-            (moved.params, _Waiting(moved.optimizer, *emptied)),
-            (start, _Waiting(idle, grads, count)),
+            (moved.params, _ClusterState(moved.optimizer, *emptied)),
+            (start, _ClusterState(idle, grads, count)),
         )
 
     def step(
@@ -171,7 +175,9 @@ def cluster_update(
             clusters, (grads, metrics) = map_tasks(routed, (keys, tasks), task_chunk)
             weights = jnp.ones(len(keys))
         per_cluster = sum_by_cluster((grads, weights), clusters, real, len(params.centroids))
-        (grads, counts), metrics = _across(axis_name, (per_cluster, _masked_sum(metrics, real)))
+        (grads, counts), metrics = _sum_over_devices(
+            axis_name, (per_cluster, _masked_sum(metrics, real))
+        )
         each = jax.vmap(update_cluster, (0, 0, 0, 0, None))
         stack, scale = params.initializations, jnp.asarray(scale)
         waiting: PyTree
@@ -238,7 +244,7 @@ def _joint_update(
 
         local = varying.over(params.initializations, axis_name)
         (_, metrics), grads = varying.value_and_grad(total, has_aux=True)(local)
-        sums, count = _across(axis_name, ((grads, metrics), real.sum(dtype=jnp.float32)))
+        sums, count = _sum_over_devices(axis_name, ((grads, metrics), real.sum(dtype=jnp.float32)))
         grads, metrics = jax.tree.map(lambda x: x / count, sums)
         moved = _apply(optimizer, state._replace(params=params.initializations), grads, scale)
         return moved._replace(params=params._replace(initializations=moved.params)), metrics
@@ -267,7 +273,7 @@ def _masked_sum(rows: PyTree, real: jax.Array) -> PyTree:
     return jax.tree.map(total, rows)
 
 
-def _across(axis_name: str | None, sums: PyTree) -> PyTree:
+def _sum_over_devices(axis_name: str | None, sums: PyTree) -> PyTree:
     """Sums over devices, in a single exchange."""
     if axis_name is None:
         return sums

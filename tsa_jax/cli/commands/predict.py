@@ -1,16 +1,21 @@
-"""`tsa-jax predict`, which hands images and tables to their own modules."""
+"""`tsa-jax predict`, for images and for the rows of a table."""
 
+import sys
 from collections.abc import Iterable
 
 from absl import flags
 
 from tsa_jax.cli import command, outputs, runtime
 from tsa_jax.cli import flags as settings
-from tsa_jax.cli.commands import predict_images, predict_rows
+from tsa_jax.cli.commands import predict_images
 from tsa_jax.core.errors import UserError
+from tsa_jax.core.notices import counted
 from tsa_jax.data.readers import spreadsheets
+from tsa_jax.io.files import write_atomically
 from tsa_jax.models.pretrained.loading import DEFAULT
 from tsa_jax.pipeline import predictor
+
+_EARLIER_ROWS = rb"[^\n]*,known_rows(,cluster)?\r?\n"
 
 
 def _define(values: flags.FlagValues) -> None:
@@ -27,8 +32,8 @@ def _define(values: flags.FlagValues) -> None:
 def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
     source = command.source(values) if command.has_source(values) else None
     inputs = source, values.support, *arguments
-    output = outputs.checked(values, predict_images.EARLIER + b"|" + predict_rows.EARLIER, *inputs)
-    wanted = predict_images.wanted(values, output, *inputs)
+    output = outputs.checked(values, predict_images.EARLIER + b"|" + _EARLIER_ROWS, *inputs)
+    wanted = predict_images.output_options(values, output, *inputs)
     if not arguments:
         raise UserError("After the flags, name the images, folders or table of rows to predict.")
     if source is None:
@@ -37,7 +42,7 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
             raise UserError("A table's rows need a trained model. Give --workdir or --model.")
         runtime.prepare()
         return predict_images.by_pretrained(values.network or DEFAULT, values, arguments, wanted)
-    _refuse(values, predict_images.WITH_NONE, "is for images, without --workdir and --model")
+    _refuse(values, predict_images.WITHOUT_A_MODEL, "is for images, without --workdir and --model")
     runtime.prepare(spread=False, lean=True)
     allow_edits = bool(values.allow_edits)
     model = predictor.load(
@@ -50,10 +55,25 @@ def _by_table_model(
     model: predictor.Predictor,
     values: flags.FlagValues,
     tables: list[str],
-    to: predict_images.Wanted,
+    to: predict_images.OutputOptions,
 ) -> None:
+    """Writes the rows of the one table in `tables`, with their answers."""
+    from tsa_jax.kinds.tables.table_prediction import to_csv  # It loads pandas.
+
     _refuse(values, predict_images.FOR_IMAGES, "is for images, and this model takes a table")
-    predict_rows.answer(model, values.support, tables, to.output)
+    if len(tables) != 1:
+        raise UserError(
+            "This is a model of a table. Give the known rows as --support=KNOWN.csv, and then one "
+            "table of rows to predict."
+        )
+    answers = model.predict(values.support or None, tables[0])
+    if to.output:
+        write_atomically(to.output, to_csv(answers))
+    else:
+        sys.stdout.write(to_csv(answers))
+    print(
+        f"Predicted {counted(len(answers), 'row')}.", file=sys.stdout if to.output else sys.stderr
+    )
 
 
 _BY_KIND = {"images": predict_images.by_model, "tables": _by_table_model}

@@ -23,7 +23,7 @@ from tsa_jax.report import contact_sheet
 from tsa_jax.report.runs import printable
 
 EARLIER = rb"path,label,probability\b"
-WITH_A_MODEL, WITH_NONE = (
+WITH_A_MODEL, WITHOUT_A_MODEL = (
     ("bn_mode", "block_size", "method", "allow_edits"),
     ("image_size", "none_of_these"),
 )
@@ -34,7 +34,7 @@ _IMAGE_SIZE = Setting("image_size", 0, "With no model: photos get this square's 
 _SUSPECTS = 20
 
 
-class Wanted(NamedTuple):
+class OutputOptions(NamedTuple):
     """What to write, and where."""
 
     output: pathlib.Path | None
@@ -54,13 +54,17 @@ def define(values: flags.FlagValues) -> None:
     outputs.define(values, "An HTML page of the images and answers, least sure first.", "sheet")
 
 
-def wanted(values: flags.FlagValues, output: pathlib.Path | None, *inputs: str | None) -> Wanted:
+def output_options(
+    values: flags.FlagValues, output: pathlib.Path | None, *inputs: str | None
+) -> OutputOptions:
     """Checks the flags before any work."""
     sheet = outputs.checked(values, contact_sheet.EARLIER, values.output, *inputs, name="sheet")
-    return Wanted(output, sheet, _TOP.check(values.top or 1))
+    return OutputOptions(output, sheet, _TOP.check(values.top or 1))
 
 
-def by_model(model: Predictor, values: flags.FlagValues, images: list[str], to: Wanted) -> None:
+def by_model(
+    model: Predictor, values: flags.FlagValues, images: list[str], to: OutputOptions
+) -> None:
     found = model.predict(
         command.required(values, "support"),
         images,
@@ -72,7 +76,9 @@ def by_model(model: Predictor, values: flags.FlagValues, images: list[str], to: 
     _write(found, to, f"{len(found.classes)} classes{cluster} (bn_mode={model.bn_mode})")
 
 
-def by_pretrained(network: str, values: flags.FlagValues, images: list[str], to: Wanted) -> None:
+def by_pretrained(
+    network: str, values: flags.FlagValues, images: list[str], to: OutputOptions
+) -> None:
     support, files = command.required(values, "support"), list_images(images)
     options = _given(values, "class_depth", "bit_depth", "image_size")
     classifier = Classifier(support, network=network, **options)
@@ -87,7 +93,9 @@ def _given(values: flags.FlagValues, *names: str) -> dict[str, Any]:
     return {name: given[name] for name in names if given.get(name)}
 
 
-def _write(found: Predictions, to: Wanted, how: str, check: LeaveOneOut | None = None) -> None:
+def _write(
+    found: Predictions, to: OutputOptions, how: str, check: LeaveOneOut | None = None
+) -> None:
     table, top = io.StringIO(), min(to.top, len(found.classes))
     writer = csv.writer(table, lineterminator="\n")
     more = (f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "probability"))

@@ -12,9 +12,9 @@ _ENOUGH = 100  # So many held-out examples give the accuracy to a standard error
 
 
 def folds(labels: np.ndarray) -> np.ndarray:
-    """The rows to hold out in each turn, `[turns, rows]`. Every class always keeps an example.
+    """The rows to hold out in each fold, `[folds, rows]`. Every class always keeps an example.
 
-    The turns are of one size, so that they share a compiled program, and a few examples may be in
+    The folds are of one size, so that they share a compiled program, and a few examples may be in
     none. So is an example that is alone in its class.
     """
     _, first, inverse, counts = np.unique(
@@ -24,9 +24,9 @@ def folds(labels: np.ndarray) -> np.ndarray:
     rows = by_class[counts[inverse[by_class]] > 1]
     if not len(rows):
         return np.empty((0, 0), int)
-    turns = min(_FOLDS, len(rows))
-    size = len(rows) // turns
-    return rows[: size * turns].reshape(size, turns).T[: -(-_ENOUGH // size)]
+    count = min(_FOLDS, len(rows))
+    size = len(rows) // count
+    return rows[: size * count].reshape(size, count).T[: -(-_ENOUGH // size)]
 
 
 def logit_scale(
@@ -38,11 +38,11 @@ def logit_scale(
         answer: `(known rows, asked rows) -> logits` of the asked, after adapting to the known.
         labels: Each row's class.
     """
-    if not len(turns := folds(labels)):
+    if not len(held_out := folds(labels)):
         return 1.0
     everything = np.arange(len(labels))
-    logits = np.concatenate([answer(np.delete(everything, rows), rows) for rows in turns])
-    targets = np.eye(logits.shape[1], dtype=np.float32)[labels[turns.ravel()]]
+    logits = np.concatenate([answer(np.delete(everything, rows), rows) for rows in held_out])
+    targets = np.eye(logits.shape[1], dtype=np.float32)[labels[held_out.ravel()]]
     # An example on which adaptation diverged gets even odds.
     logits = np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0)
     return float(np.exp(jax.jit(temperature.log_scale)(logits, targets)))

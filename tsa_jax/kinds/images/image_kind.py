@@ -99,7 +99,7 @@ class Images(TaskKind):
         tasks.check(splits)
         unequal_queries.check(tasks, config.query_dirichlet)
         if "train" in splits and len(self.labelled) > 1:  # One domain may hold another's images.
-            self._compare(self.records(), splits)
+            self._check_leakage(self.records(), splits)
         return tasks
 
     def score(
@@ -130,7 +130,7 @@ class Images(TaskKind):
         ]
 
     def refuse_seen(self, records: list[Record], splits: Sequence[str]) -> None:
-        self._compare(records, splits)
+        self._check_leakage(records, splits)
         known = [record["fingerprint"] for record in records]
         others = [dataset.name for dataset in self.labelled if dataset.fingerprint not in known]
         if others and not (records and all("train_images" in record for record in records)):
@@ -149,7 +149,7 @@ class Images(TaskKind):
                     f"{some(copies)}. Remove one copy of each."
                 )
 
-    def _compare(self, records: list[Record], splits: Sequence[str]) -> None:
+    def _check_leakage(self, records: list[Record], splits: Sequence[str]) -> None:
         """Refuses classes that were trained on, known by name or content, and tells of strays."""
         known = [record["fingerprint"] for record in records]
         held_out = [split for split in splits if split != "train"]

@@ -14,7 +14,7 @@ from tsa_jax.core.types import Padded, Task
 from tsa_jax.data.tables.table_episodes import TableTasks
 from tsa_jax.kinds.tables.metrics import episode_scores, row_mean
 
-Rival = Callable[[Padded, np.ndarray], np.ndarray]
+Baseline = Callable[[Padded, np.ndarray], np.ndarray]
 """`(support, query inputs) -> [episodes, rows, outputs]`."""
 _Pooled = Callable[[np.ndarray], np.ndarray]  # Inputs to means or logits.
 
@@ -25,36 +25,40 @@ _MOST_TUNING_ROWS = 50_000
 
 def fit_baselines(
     tasks: TableTasks, metric: str, validation: Task, seed: int = 0
-) -> dict[str, Rival]:
-    """Every rival by name, each with the settings that did best on the `validation` episodes."""
+) -> dict[str, Baseline]:
+    """Every baseline by name, each with the settings that did best on the `validation` episodes."""
     classify = metric != "mse"
     train, val = (tasks.table.rows_of(tasks.fold.tasks[split]) for split in ("train", "val"))
     val = val[:: -(-len(val) // _MOST_TUNING_ROWS)]
-    data = _Rows(tasks.inputs[train], tasks.targets[train], tasks.inputs[val], tasks.targets[val])
+    data = _PooledRows(
+        tasks.inputs[train], tasks.targets[train], tasks.inputs[val], tasks.targets[val]
+    )
 
-    def merit(rival: Rival) -> float:
-        predictions = rival(validation.support, validation.query.inputs)
+    def validation_score(baseline: Baseline) -> float:
+        predictions = baseline(validation.support, validation.query.inputs)
         scores = episode_scores(metric, predictions, validation.query)
         return np.nansum(scores) * (1 if classify else -1)
 
-    def shifted(pooled: _Pooled, penalty: float = np.inf) -> Rival:
+    def shifted(pooled: _Pooled, penalty: float = np.inf) -> Baseline:
         return functools.partial(_with_offset, pooled, classify, penalty)
 
     alone = (functools.partial(_task_alone, penalty) for penalty in _PENALTIES[::-1])
     with one_thread():
-        rivals: dict[str, Rival] = {"support_mean": _support_mean}
-        rivals["task_alone"] = max(alone, key=merit)
+        baselines: dict[str, Baseline] = {"support_mean": _support_mean}
+        baselines["task_alone"] = max(alone, key=validation_score)
         for name, fitted in (("linear", data.linear()), ("trees", [data.trees(seed)])):
-            models = [_remembering(model) for model in fitted]
-            best = max(models, key=lambda model: merit(shifted(model)))
-            penalty = max(_PENALTIES[-3::-1], key=lambda p: merit(shifted(best, p)))
-            rivals[f"pooled_{name}"] = shifted(best)
-            rivals[f"pooled_{name}_offset"] = max((shifted(m, penalty) for m in models), key=merit)
-    return rivals
+            models = [_memoized(model) for model in fitted]
+            best = max(models, key=lambda model: validation_score(shifted(model)))
+            penalty = max(_PENALTIES[-3::-1], key=lambda p: validation_score(shifted(best, p)))
+            baselines[f"pooled_{name}"] = shifted(best)
+            baselines[f"pooled_{name}_offset"] = max(
+                (shifted(m, penalty) for m in models), key=validation_score
+            )
+    return baselines
 
 
 def one_thread() -> Any:
-    """A context for the rivals. Their problems are small, and threads only wait for each other."""
+    """A context for the baselines. Their problems are small, and threads only wait for each other."""
     import sklearn.ensemble  # noqa: F401  # Only libraries that are loaded get the limit.
     from threadpoolctl import threadpool_limits
 
@@ -98,7 +102,7 @@ def _with_offset(
     return link(pooled(inputs) + offset)
 
 
-def _remembering(pooled: _Pooled) -> _Pooled:
+def _memoized(pooled: _Pooled) -> _Pooled:
     """Applies `pooled` to stacked episodes, and keeps its answers for the last two stacks."""
     kept: list[tuple[np.ndarray, np.ndarray]] = []
 
@@ -113,7 +117,7 @@ def _remembering(pooled: _Pooled) -> _Pooled:
     return apply
 
 
-class _Rows:
+class _PooledRows:
     """All rows of the training and of the validation tasks, with no regard to their tasks."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, val_x: np.ndarray, val_y: np.ndarray) -> None:

@@ -199,15 +199,15 @@ class Tables(TaskKind):
     def notes(self) -> Record:
         if not self._notes:
             seen = np.concatenate([self.fold.tasks["train"], self.fold.tasks["val"]])
-            marks = _marks(self.table, self.fold.encoding)
+            hashes = _task_hashes(self.table, self.fold.encoding)
             self._notes = {
                 "format_version": NOTES_VERSION,
                 "encoding": self.fold.encoding.to_json(),
                 "metric": self.metric,
                 "fingerprint": self.fingerprint,
                 "seed": self._seed,
-                "seen": sorted(marks[seen].ravel().tolist()),
-                "shareable": sorted(marks[seen[_hard_to_guess(self.table, seen)], 1].tolist()),
+                "seen": sorted(hashes[seen].ravel().tolist()),
+                "shareable": sorted(hashes[seen[_hard_to_guess(self.table, seen)], 1].tolist()),
             }
         return self._notes
 
@@ -260,7 +260,7 @@ class Tables(TaskKind):
 
     def _unseen(self, notes: Record) -> dict[str, np.ndarray]:
         """Another table's tasks are all for testing, except those that the model knows again."""
-        met = np.isin(_marks(self.table, stored_encoding(notes)), notes["seen"]).any(axis=1)
+        met = np.isin(_task_hashes(self.table, stored_encoding(notes)), notes["seen"]).any(axis=1)
         if notes.get("exported"):
             notice(
                 "An exported model does not know the names of its training tasks, so it can leave "
@@ -313,7 +313,7 @@ def _source(dataset: Sequence[Any], given: PartialConfig) -> Any:
     return source
 
 
-def _marks(table: "Table", encoding: Encoding) -> np.ndarray:
+def _task_hashes(table: "Table", encoding: Encoding) -> np.ndarray:
     """`[tasks, 2]`: hashes of each task's name and of its rows, by which a model knows it again."""
     names = (hashlib.blake2b(name.encode(), digest_size=6).hexdigest() for name in table.tasks)
     contents = table.contents([column.name for column in encoding.columns if column.width])
