@@ -16,7 +16,7 @@ import jax
 from tsa_jax.core import formulations, target
 from tsa_jax.core.parallel import Call
 from tsa_jax.io.results import Record
-from tsa_jax.pipeline import controls, diagnostics, phases, scoring
+from tsa_jax.pipeline import controls, diagnostics, phases, scoring, several_seeds
 from tsa_jax.pipeline.phase import Run
 from tsa_jax.pipeline.plan import Fitted
 from tsa_jax.pipeline.request import read_request
@@ -93,7 +93,8 @@ def trace_run(where: Slice, settings: Mapping[str, Any]) -> tuple[Record, list[T
     """A run's whole settings, and its programs in order. Nothing is written."""
     with tempfile.TemporaryDirectory(prefix="tsa-jax-") as empty:
         folder = pathlib.Path(empty, "run")
-        run = prepare(read_request(settings), folder, folder, shapes_only=True)
+        request = several_seeds.single_run_request(read_request(settings), folder)
+        run = prepare(request, folder, folder, shapes_only=True)
     programs, resident = [], dict[Hashable, int]()
     for phase, call in _calls(run):
         if call.resident:  # The most recently used splits stay, as in `feed`.

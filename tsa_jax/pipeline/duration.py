@@ -5,11 +5,12 @@ multiplied by the run's budgets. The copy compiles the programs that the run wil
 its time is lost. It never scores the test split.
 """
 
+import contextlib
 import copy
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 
@@ -48,7 +49,7 @@ def measure(run: Run, train: Train, runs: int = 1) -> dict[str, float]:
     """The seconds that each phase should take, and validation and the test, in so many runs."""
     plan, config, began = run.plan, run.plan.config, time.monotonic()
     _log.info("Timing a few steps of each phase.")
-    with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, progress.hidden():
+    with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, _quietly():
         trial = _shortened(run, folder)
         with trial.directory.claimed(trial.about, check=lambda: None):
             model, its_controls = train(trial)
@@ -104,6 +105,19 @@ def in_words(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds < 36_000 else f"{seconds / 3600:,.0f} h"
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Hides the trial's progress bars and findings, which say nothing about the real run."""
+    logger = logging.getLogger(__package__)
+    level = logger.level
+    logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
+    try:
+        with progress.hidden():
+            yield
+    finally:
+        logger.setLevel(level)
+
+
 def _shortened(run: Run, folder: str) -> Run:
     """The same run in `folder`, with a few steps of each phase."""
     config = run.plan.config
@@ -119,8 +133,11 @@ def _shortened(run: Run, folder: str) -> Run:
     if not config.prune:
         budgets["clusters"] = min(clusters, budgets["cluster_tasks"])
 
-    plan = copy.copy(run.plan)  # The copy shares the run's learners and their compiled programs.
-    plan.config, plan.base = config.updated(budgets), run.plan.base
+    if set(budgets) & run.plan.arguments:  # The run must not inherit learners with these budgets.
+        plan = run.plan.changed(config.updated(budgets))
+    else:  # The copy shares the run's learners and their compiled programs.
+        plan = copy.copy(run.plan)
+        plan.config, plan.base = config.updated(budgets), run.plan.base
     return run.with_plan(plan)._replace(directory=workdir.Workdir(folder, 10**9))
 
 

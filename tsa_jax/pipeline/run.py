@@ -115,7 +115,10 @@ def prepare(
 
 def train(run: Run) -> tuple[Fitted, dict[str, Fitted]]:
     """Takes a run through its phases. Returns its model, and its controls by name."""
-    params = run_phases(run, phases.model_phases(run.plan))
+    # `--init_from` and `tsa-jax distance` read θ*'s file, so it is made again if it is lost.
+    first = phases.first_phases(run.plan)
+    theta = run_phases(run, first)
+    params = run_phases(run, phases.model_phases(run.plan)[len(first) :], theta)
     return Fitted(run.plan, params), controls.train(run, params)
 
 
