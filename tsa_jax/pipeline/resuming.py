@@ -112,7 +112,7 @@ def refuse_differences(path: pathlib.Path, requested: Record, plan: Plan) -> Non
 
 
 def refuse_unless_same_but_seed(path: pathlib.Path, requested: Record, plan: Plan) -> None:
-    """Refuses the run that `requested` describes, unless it is another seed of the one in `path`."""
+    """Refuses the `requested` run, unless it is another seed of the one in `path`."""
     stored, ours = recorded(path), requested["config"]
     reused = [x for x in ("init_from", "warm_from") if stored["config"].get(x) and ours[x]]
     # The seed may also decide frozen values, and what the user's own code draws.

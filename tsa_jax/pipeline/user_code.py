@@ -72,10 +72,10 @@ def call(flag: str, name: str, form: str, fn: Any, *args: Any, **options: Any) -
         inspect.signature(fn).bind(*args, **options)
     except TypeError as error:
         unknown = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        suggestion = nearest(unknown[1], keyword_defaults(fn)) if unknown else ""
         raise UserError(
-            f"--{flag}={name} cannot be called as {form}: {error}."
-            f"{nearest(unknown[1], keyword_defaults(fn)) if unknown else ''} Further arguments come from "
-            f"--{flag}_options=NAME=VALUE."
+            f"--{flag}={name} cannot be called as {form}: {error}.{suggestion} "
+            f"Further arguments come from --{flag}_options=NAME=VALUE."
         ) from None
     return fn(*args, **options)
 

@@ -58,7 +58,7 @@ class Feed:
         return _upload(self._resident) if self._resident else None
 
     def parts(self, indices: np.ndarray) -> PyTree:
-        """Starts uploading what `build_tasks` needs for tasks with `indices [local devices, ...]`."""
+        """Starts uploading what `build_tasks` needs for `indices [local devices, ...]`."""
         with jax.profiler.TraceAnnotation("feed tasks"):
             return parallel.upload(self._parts_on_host(indices))
 

@@ -58,7 +58,7 @@ def fit_baselines(
 
 
 def one_thread() -> Any:
-    """A context for the baselines. Their problems are small, and threads only wait for each other."""
+    """Limits threads for the baselines, whose problems are so small that threads only wait."""
     import sklearn.ensemble  # noqa: F401  # Only libraries that are loaded get the limit.
     from threadpoolctl import threadpool_limits
 
