@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from tsa_jax.cli import allocator
-from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.models.pretrained.loading import open_pretrained
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Compiling is most of the suite's time, and older JAX has a quicker code generator. What that
@@ -69,7 +69,7 @@ def pretrained(private_cache):
     def load(name):
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TSA_JAX_OFFLINE")
-            return load_pretrained(name)
+            return open_pretrained(name)
 
     return load
 

@@ -29,7 +29,7 @@ from tsa_jax.io.results import FORMAT_VERSION, write_record
 from tsa_jax.kinds.images import cross_validation
 from tsa_jax.learners import calibration, fallback, frozen_head
 from tsa_jax.learners.leave_one_out import SUSPICIOUS
-from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.models.pretrained.loading import open_pretrained
 from tsa_jax.pipeline import trained
 from tsa_jax.training.evaluation import estimate
 
@@ -95,7 +95,7 @@ def _frozen(weights: np.ndarray, support: Batch, inputs: PyTree) -> tuple[np.nda
 
 
 def frozen_domains() -> dict[str, Any]:
-    network, record = load_pretrained(NETWORK.value), {}
+    network, record = open_pretrained(NETWORK.value), {}
     fitted_on = DATASETS.value if REFIT.value else []
     domains = [fit_calibration.classes_of(network, name) for name in fitted_on]
     groups = list(fit_calibration.answers(domains))

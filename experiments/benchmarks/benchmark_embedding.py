@@ -36,7 +36,7 @@ def ours(network: str) -> Embed:
     from tsa_jax.models.pretrained import embedding, loading
 
     runtime.prepare()
-    loaded = loading.load_pretrained(network)
+    loaded = loading.open_pretrained(network)
     layers = partial(loaded.module.apply, after=[loaded.module.depth], method="layers")
     embed = embedding.Embedder(layers, loaded.weights)
     return lambda images: np.stack([summaries[-1][0] for summaries in embed(images)])

@@ -15,7 +15,7 @@ from absl import app, flags
 from experiments.benchmarks.fit_calibration import CLASSES, DATA_DIR, DATASETS, NETWORK
 from tsa_jax.core.types import Batch, PyTree, Task
 from tsa_jax.learners import frozen_head
-from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.models.pretrained.loading import open_pretrained
 from tsa_jax.pipeline.pretrained.frozen_scoring import open_tasks
 from tsa_jax.report.markup import Table
 from tsa_jax.training.evaluation import estimate
@@ -61,7 +61,7 @@ def _cells(columns: np.ndarray) -> list[str]:
 
 
 def main(argv: list[str]) -> None:
-    network, split = load_pretrained(NETWORK.value), SPLIT.value
+    network, split = open_pretrained(NETWORK.value), SPLIT.value
     caps = {"data_dir": DATA_DIR.value, "images_per_class": IMAGES.value}
     caps["classes_per_split"] = CLASSES.value
     sources = {name: open_tasks(network, split, dataset=name, **caps)[1] for name in DATASETS.value}

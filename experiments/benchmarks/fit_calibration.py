@@ -20,7 +20,7 @@ from sklearn.linear_model import LogisticRegression
 from tsa_jax.core.types import Padded
 from tsa_jax.data.images.feature_episodes import FeatureTasks
 from tsa_jax.learners import calibration, frozen_head
-from tsa_jax.models.pretrained.loading import Pretrained, load_pretrained
+from tsa_jax.models.pretrained.loading import Pretrained, open_pretrained
 from tsa_jax.pipeline.pretrained import frozen_scoring
 
 SEVEN = "cifar_fs omniglot traffic_signs dtd flowers plankton cub_birds"
@@ -128,7 +128,7 @@ def classes_of(network: Pretrained, name: str) -> list[np.ndarray]:
 
 
 def main(argv: list[str]) -> None:
-    network = load_pretrained(NETWORK.value)
+    network = open_pretrained(NETWORK.value)
     domains = [classes_of(network, name) for name in DATASETS.value]
     groups = [group for _, group in answers(domains)]
     for title, weights in (("SHARPNESS", fit_sharpness), ("OUTSIDER", fit_outsider)):

@@ -13,9 +13,9 @@ from tsa_jax.data.images.capping import capped
 from tsa_jax.data.images.feature_episodes import FeatureTasks
 from tsa_jax.models.pretrained import features
 from tsa_jax.models.pretrained.feature_cache import cached_features
-from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.models.pretrained.loading import open_pretrained
 
-NETWORK = load_pretrained(CHECKPOINT)
+NETWORK = open_pretrained(CHECKPOINT)
 
 
 def dataset(domain="red", images=4, order=1):

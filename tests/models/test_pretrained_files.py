@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from tests.frozen_toys import write_checkpoint
 from tsa_jax import UserError
 from tsa_jax.models.pretrained import hub
-from tsa_jax.models.pretrained.loading import load_pretrained
+from tsa_jax.models.pretrained.loading import open_pretrained
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def uncached(monkeypatch):
 
 def test_offline_with_no_cached_weights(uncached):
     with pytest.raises(UserError, match=r"not in the cache, and TSA_JAX_OFFLINE.*into a folder"):
-        load_pretrained("dinov2_small")
+        open_pretrained("dinov2_small")
 
 
 def test_a_first_download_says_its_size_and_a_failed_one_what_to_do(uncached, monkeypatch):
@@ -39,14 +39,14 @@ def test_a_first_download_says_its_size_and_a_failed_one_what_to_do(uncached, mo
     monkeypatch.setattr(hub, "notice", told.append)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(UserError, match=r"Could not download .*no route.*Try again online"):
-        load_pretrained("dinov2_small")
+        open_pretrained("dinov2_small")
     assert told == ["Downloading facebook/dinov2-small (88 MB), once."]
 
 
 def test_damaged_weights_in_the_cache_name_the_folder_to_delete(folder, monkeypatch):
     monkeypatch.setattr(hub, "fetch", lambda published: hub.in_folder(folder))
     with pytest.raises(UserError, match=r"cut off or damaged. Delete \S*models--x and"):
-        load_pretrained("dinov2_small")
+        open_pretrained("dinov2_small")
 
 
 @pytest.mark.parametrize(
@@ -55,10 +55,10 @@ def test_damaged_weights_in_the_cache_name_the_folder_to_delete(folder, monkeypa
 def test_a_cut_off_or_missing_file(folder, name, message):
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
     with pytest.raises(UserError, match=f"{name} {message}"):
-        load_pretrained(folder)
+        open_pretrained(folder)
     (folder / name).unlink()
     with pytest.raises(UserError, match=f"lacks {name}"):
-        load_pretrained(folder)
+        open_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_another_architecture(folder, change, message):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(UserError, match=message):
-        load_pretrained(folder)
+        open_pretrained(folder)
 
 
 def change_tensors(folder, changes):
@@ -84,17 +84,17 @@ def change_tensors(folder, changes):
 def test_a_tensor_with_no_place_is_refused_and_a_head_is_not(folder):
     head = {"classifier.weight": np.ones((3, 32)), "embeddings.mask_token": np.ones((1, 16))}
     change_tensors(folder, head)
-    assert load_pretrained(folder).module.depth == 2
+    assert open_pretrained(folder).module.depth == 2
     change_tensors(folder, {"embeddings.register_tokens": np.ones((1, 4, 16))})
     with pytest.raises(UserError, match=r"no place for embeddings\.register_tokens"):
-        load_pretrained(folder)
+        open_pretrained(folder)
 
 
 def test_a_tensor_of_another_size_is_refused(folder):
     wider = {"weight": np.ones((32, 16)), "bias": np.ones(32)}
     change_tensors(folder, {f"encoder.layer.1.mlp.fc1.{k}": x for k, x in wider.items()})
     with pytest.raises(UserError, match=r"does not fit its config\.json.*fc1"):
-        load_pretrained(folder)
+        open_pretrained(folder)
 
 
 @pytest.mark.parametrize(
@@ -106,9 +106,9 @@ def test_a_tensor_of_another_size_is_refused(folder):
     ],
 )
 def test_the_preprocessors_scale_is_used(folder, processor, standardize):
-    usual, images = load_pretrained(folder), np.random.default_rng(0).random((2, 8, 8, 3), "f4")
+    usual, images = open_pretrained(folder), np.random.default_rng(0).random((2, 8, 8, 3), "f4")
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    own = load_pretrained(folder)
+    own = open_pretrained(folder)
     # The images that ImageNet's scale takes to the same values.
     twins = standardize(images) * [0.229, 0.224, 0.225] + [0.485, 0.456, 0.406]
     expected = jax.jit(usual.module.apply)(usual.weights, twins)
@@ -138,9 +138,9 @@ def resnet_folder(folder, stages, **config):
 
 def test_a_resnet_is_the_one_that_its_config_describes(tmp_path):
     halves = {"mean": [0.5] * 3, "std": [0.5] * 3}
-    network = load_pretrained(resnet_folder(tmp_path, (2, 2, 2, 2), pretrained_cfg=halves))
+    network = open_pretrained(resnet_folder(tmp_path, (2, 2, 2, 2), pretrained_cfg=halves))
     assert network.module.input_scale == ((0.5,) * 3, (0.5,) * 3)
     with pytest.raises(UserError, match="global_pool 'avg' are supported, not 'max'"):
-        load_pretrained(resnet_folder(tmp_path, (2, 2, 2, 2), global_pool="max"))
+        open_pretrained(resnet_folder(tmp_path, (2, 2, 2, 2), global_pool="max"))
     with pytest.raises(UserError, match=r"resnet18 has no place for layer1\.2\."):
-        load_pretrained(resnet_folder(tmp_path, (3, 4, 6, 3)))
+        open_pretrained(resnet_folder(tmp_path, (3, 4, 6, 3)))

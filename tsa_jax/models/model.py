@@ -1,5 +1,6 @@
 """One pure interface over Linen modules, NNX modules and plain functions."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable
@@ -32,6 +33,16 @@ class Model(NamedTuple):
     apply: Callable[..., tuple[PyTree, PyTree]]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Constant:
+    """The `init` of a model whose parameters were given."""
+
+    params: PyTree
+
+    def __call__(self, key: jax.Array, inputs: PyTree) -> PyTree:
+        return self.params
+
+
 def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = None) -> Model:
     """Wraps a network. Learners call this themselves, so it is needed only for its options.
 
@@ -51,7 +62,9 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
         >>> list(trainable), model.apply(trainable, jnp.ones(1))[0].tolist()
         (['slope'], [3.0])
     """
-    built = "flax.nnx" in sys.modules and isinstance(network, sys.modules["flax.nnx"].Module)
+    built = _is_nnx_module(network)
+    if params is None and frozen is not None:
+        params = own_weights(network)
     if isinstance(network, Model):
         init, apply = network
     elif isinstance(network, nn.Module):
@@ -61,20 +74,26 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
         from tsa_jax.models.from_nnx import from_factory, from_nnx, parameters_of
 
         init, apply = from_nnx(network) if built else from_factory(network)
-        from_module = params is None and built and frozen is not None
-        params = parameters_of(network if from_module else params)
+        params = parameters_of(params)
     elif isinstance(network, type) and issubclass(network, nn.Module):
         raise UserError(f"Give an instance of the module, {network.__name__}(...), not its class.")
     elif callable(network):
         init, apply = _no_init, _from_function(network)
     else:
         raise UserError(f"Expected a Flax module or a function, not {type(network).__name__}.")
-    model = Model(init if params is None else lambda key, inputs: params, _completed(apply))
+    model = Model(init if params is None else Constant(params), _completed(apply))
     if frozen is None:
         return model
     if params is None:
         raise UserError("Frozen parameters need values: as_model(network, params, frozen=...).")
     return freeze(model, params, frozen)
+
+
+def own_weights(network: Any) -> PyTree:
+    """The weights that a network holds, as `as_model` takes them; None if it holds none."""
+    if isinstance(network, Model) and isinstance(network.init, Constant):
+        return network.init.params
+    return network if _is_nnx_module(network) else None
 
 
 def freeze(model: Any, values: PyTree, pattern: Pattern) -> Model:
@@ -152,6 +171,10 @@ def _completed(apply: Callable[..., Any]) -> Callable[..., Any]:
         return outputs, found
 
     return complete
+
+
+def _is_nnx_module(network: Any) -> bool:
+    return "flax.nnx" in sys.modules and isinstance(network, sys.modules["flax.nnx"].Module)
 
 
 def _is_factory(network: Any) -> bool:

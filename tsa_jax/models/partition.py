@@ -3,9 +3,9 @@
 Each parameter of a network has one of three roles.
 
 - **Frozen** parameters never change. `as_model(..., frozen=PATTERN)` and `freeze`, in `model.py`,
-  choose them by their dotted names. They are left out of what `init` returns, so no learner,
-  optimizer or checkpoint sees them. `core/constants.py` passes them to compiled programs as
-  arguments.
+  choose them by their dotted names, and `lora` freezes a whole network. They are left out of what
+  `init` returns, so no learner, optimizer or checkpoint sees them. `core/constants.py` passes them
+  to compiled programs as arguments.
 - **Meta-learned but not adapted** parameters are trained by the outer loop and left alone by the
   inner loop. They are those of a learner's `body`, which `chain` in `model.py` puts in front of
   the adapted network, and the batch-norm offsets, which `split_offsets` holds back. Despite its
@@ -49,17 +49,28 @@ def by_name(tree: PyTree) -> dict[str, Any]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def matching(tree: PyTree, pattern: Pattern) -> dict[str, Any]:
-    """The leaves whose dotted names match `pattern`. It is an error if there are none."""
+def map_by_name(fn: Callable[[str, Any], Any], tree: PyTree) -> PyTree:
+    """Replaces each leaf with `fn(dotted name, leaf)`."""
+    return jax.tree.map_with_path(lambda path, leaf: fn(_name(path), leaf), tree)
+
+
+def matching(
+    tree: PyTree, pattern: Pattern, argument: str = "frozen", noun: str = "parameter"
+) -> dict[str, Any]:
+    """The leaves whose dotted names match `pattern`. It is an error if there are none.
+
+    Args:
+        argument, noun: What an error calls the pattern, and a leaf.
+    """
     try:
         matches = pattern if callable(pattern) else re.compile(pattern).search
     except (re.error, TypeError) as error:
-        raise UserError(f"frozen={pattern!r} is not a regular expression: {error}.") from None
+        raise UserError(f"{argument}={pattern!r} is not a regular expression: {error}.") from None
     leaves = by_name(tree)
     found = {name: leaf for name, leaf in leaves.items() if matches(name)}
     if not found:
         names = ", ".join(list(leaves)[:12]) + (", ..." if len(leaves) > 12 else "")
-        raise UserError(f"frozen={pattern!r} matches no parameter. Their names are: {names}")
+        raise UserError(f"{argument}={pattern!r} matches no {noun}. Their names are: {names}")
     return found
 
 
@@ -68,7 +79,7 @@ def select(tree: PyTree, keep: Callable[[str, Any], bool]) -> PyTree:
 
     The others are removed from dicts, and become None in lists and tuples.
     """
-    return _pruned(jax.tree.map_with_path(lambda p, x: x if keep(_name(p), x) else None, tree))
+    return _pruned(map_by_name(lambda name, x: x if keep(name, x) else None, tree))
 
 
 def overlay(under: PyTree, over: PyTree) -> PyTree:

@@ -4,7 +4,7 @@ The output of any block can be pooled into a *summary*, `[images, parts, width]`
 has one part, its spatial mean. DINOv2's has two, the class token and the mean patch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -13,9 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.core.types import PyTree
-
-Edit = Callable[[int, str, jax.Array], jax.Array]
-"""`(block, site, activations) -> activations`: where an adapter enters a frozen block."""
 
 
 class InputScale(NamedTuple):
@@ -31,10 +28,6 @@ class InputScale(NamedTuple):
 
 
 IMAGENET_SCALE = InputScale()
-
-
-def unedited(block: int, site: str, x: jax.Array) -> jax.Array:
-    return x
 
 
 class Backbone(nn.Module):
@@ -59,7 +52,7 @@ class Backbone(nn.Module):
         """`[n, height, width, 3]` images, as bytes or in [0, 1] -> the first block's input."""
         raise NotImplementedError
 
-    def run(self, x: jax.Array, start: int, stop: int, edit: Edit = unedited) -> jax.Array:
+    def run(self, x: jax.Array, start: int, stop: int) -> jax.Array:
         """Applies blocks `range(start, stop)` to `x`, which is the output of the first `start`."""
         raise NotImplementedError
 
@@ -67,12 +60,16 @@ class Backbone(nn.Module):
         """A block's output -> `[n, parts, width]`. Part 0 after the last block is the feature."""
         raise NotImplementedError
 
+    def finish(self, x: jax.Array, start: int) -> jax.Array:
+        """The output of the first `start` blocks -> the feature, `[n, width]`."""
+        return self.summarize(self.run(x, start, self.depth))[:, 0]
+
     def spatial(self, x: jax.Array) -> jax.Array:
         """A block's output for square images -> `[n, side, side, width]`."""
         return x
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        return self.layers(images, [self.depth])[0][:, 0]
+        return self.finish(self.stem(images), 0)
 
     def layers(self, images: PyTree, after: Sequence[int]) -> list[jax.Array]:
         """The summaries after each number of blocks in `after`, which must be increasing."""

@@ -1,6 +1,6 @@
 """DINOv2 (Oquab et al., 2023), a vision transformer, from checkpoints in transformers' layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
-from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
+from tsa_jax.models.pretrained.backbone import Backbone
 
 
 class Patches(NamedTuple):
@@ -35,19 +35,15 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self,
-        x: jax.Array,
-        edit: Callable[[str, jax.Array], jax.Array],
-        class_only: bool = False,
-        real: jax.Array | None = None,
+        self, x: jax.Array, class_only: bool = False, real: jax.Array | None = None
     ) -> jax.Array:
         width = x.shape[-1]
 
         def norm(name: str, x: jax.Array) -> jax.Array:
-            return edit(name, nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x))
+            return nn.LayerNorm(self.epsilon, use_fast_variance=False, name=name)(x)
 
         def dense(name: str, outputs: int, x: jax.Array) -> jax.Array:
-            return edit(name, nn.Dense(outputs, name=name)(x))
+            return nn.Dense(outputs, name=name)(x)
 
         qkv = dense("qkv", 3 * width, norm("norm1", x))
         q, k, v = qkv.reshape(*x.shape[:2], 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
@@ -69,7 +65,6 @@ class Dinov2(Backbone):
     """Blocks act on tokens `[n, 1 + patches, width]`, the class token first.
 
     A summary has two parts, the class token and the mean of the patches, after the last norm.
-    The sites of an edit are the outputs of `norm1`, `qkv`, `out`, `norm2`, `fc1` and `fc2`.
     """
 
     width: int = 384
@@ -99,24 +94,23 @@ class Dinov2(Backbone):
     def stem(self, images: jax.Array) -> jax.Array:
         return self._tokens(_cut(images, self.patch))
 
-    def run(
-        self, x: jax.Array, start: int, stop: int, edit: Edit = unedited, class_only: bool = False
-    ) -> jax.Array:
-        """With `class_only`, the last block computes the class token alone, in a sixth the time."""
+    def run(self, x: jax.Array, start: int, stop: int) -> jax.Array:
         for i in range(start, stop):
-            x = self.block[i](x, partial(edit, i), class_only and i == stop - 1)
+            x = self.block[i](x)
         return x
+
+    def finish(self, x: jax.Array, start: int) -> jax.Array:
+        """The last block computes the class token alone, which takes a third of the time."""
+        x = self.block[-1](self.run(x, start, self.count - 1), class_only=True)
+        return self.norm(x[:, 0])
 
     def summarize(self, x: jax.Array, real: jax.Array | None = None) -> jax.Array:
         x = self.norm(x)
-        return jnp.stack([x[:, 0], x[:, 1:].mean(1, where=real)], 1) if x.shape[1] > 1 else x
+        return jnp.stack([x[:, 0], x[:, 1:].mean(1, where=real)], 1)
 
     def spatial(self, x: jax.Array) -> jax.Array:
         side = round((x.shape[1] - 1) ** 0.5)
         return self.norm(x[:, 1:]).reshape(len(x), side, side, -1)
-
-    def __call__(self, images: jax.Array) -> jax.Array:
-        return self.norm(self.run(self.stem(images), 0, self.count, class_only=True)[:, 0])
 
     def layers(self, images: jax.Array | Patches, after: Sequence[int]) -> list[jax.Array]:
         if not isinstance(images, Patches):
@@ -124,7 +118,7 @@ class Dinov2(Backbone):
         x, summaries = self._tokens(images), []
         real = jnp.arange(x.shape[1]) <= images.grid.prod(1, keepdims=True)
         for i in range(after[-1]):
-            x = self.block[i](x, partial(unedited, i), real=real)
+            x = self.block[i](x, real=real)
             if i + 1 in after:
                 summaries.append(self.summarize(x, real[:, 1:, None]))
         return summaries

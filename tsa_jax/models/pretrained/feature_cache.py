@@ -23,8 +23,7 @@ from tsa_jax.core.notices import reason
 from tsa_jax.data.images.capping import class_keys
 from tsa_jax.data.images.dataset import ImageDataset
 from tsa_jax.io.files import cache_root, write_atomically
-from tsa_jax.models.pretrained import features
-from tsa_jax.models.pretrained.loading import Pretrained
+from tsa_jax.models.pretrained.features import Extractor
 
 _VERSION = 1  # Raise it when the features of an image change.
 _FILE_IMAGES = 20
@@ -39,26 +38,19 @@ class _Piece(NamedTuple):
 
 
 def cached_features(
-    network: Pretrained,
-    dataset: ImageDataset,
-    split: str,
-    size: int,
-    names: Sequence[str] | None = None,
+    extractor: Extractor, dataset: ImageDataset, split: str, names: Sequence[str] | None = None
 ) -> dict[str, np.ndarray]:
     """The features of every image of a split, one class after another.
 
     Args:
-        size: The side that images are resized to, if the dataset has another.
         names: Which of the features to keep in memory; all by default.
 
     Returns:
         By name, float16 `[images, parts, width]`.
     """
-    record = features.layout(network, size)
-    folder = cache_root() / "features" / f"{network.sha256[:16]}-{size}px-v{_VERSION}"
-    pieces = list(_pieces(folder, dataset, split))
+    record, pieces = extractor.layout, list(_pieces(extractor, dataset, split))
     if missing := [piece for piece in pieces if _open(piece, record) is None]:
-        _embed(network, dataset, split, size, missing)
+        _embed(extractor, dataset, split, missing)
     kept = {
         name: np.empty(dataset.size(split), record[name]) for name in names or record.names or ()
     }
@@ -73,7 +65,14 @@ def cached_features(
     return kept
 
 
-def _pieces(folder: pathlib.Path, dataset: ImageDataset, split: str) -> Iterator[_Piece]:
+def bytes_to_write(extractor: Extractor, dataset: ImageDataset, split: str) -> int:
+    """About how much the cache will grow by when `cached_features` is asked for a split."""
+    missing = (piece for piece in _pieces(extractor, dataset, split) if not piece.path.exists())
+    return extractor.layout.itemsize * sum(len(piece.positions) for piece in missing)
+
+
+def _pieces(extractor: Extractor, dataset: ImageDataset, split: str) -> Iterator[_Piece]:
+    folder = cache_root() / "features" / f"{extractor.name}-v{_VERSION}"
     for index in range(len(dataset.classes(split))):
         keys = class_keys(dataset, split, index).astype("<u8")
         for positions in np.split(
@@ -116,18 +115,16 @@ def _could_be_features(rows: np.ndarray) -> bool:
     return all(np.isfinite(x).all() and x.any(axis=-1).all() for x in arrays)
 
 
-def _embed(
-    network: Pretrained, dataset: ImageDataset, split: str, size: int, missing: list[_Piece]
-) -> None:
+def _embed(extractor: Extractor, dataset: ImageDataset, split: str, missing: list[_Piece]) -> None:
     # Hosts start at different places and skip what is there, so that they share the work.
     first = len(missing) * jax.process_index() // jax.process_count()
-    record, total = features.layout(network, size), sum(len(x.positions) for x in missing)
+    record, total = extractor.layout, sum(len(x.positions) for x in missing)
     needed = (x for x in missing[first:] + missing[:first] if _open(x, record) is None)
     to_read, to_write = itertools.tee(needed)
     images = (
         image for x in to_read for image in dataset.take(split, np.array(x.label), x.positions)
     )
-    found = features.describe(network, images, size)
+    found = extractor(images)
     with progress.bar(f"Embedding {dataset.name} ({split})", total, "image") as bar:
         for piece in to_write:
             content = _as_npy(np.stack(list(itertools.islice(found, len(piece.positions)))))

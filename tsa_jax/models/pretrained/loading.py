@@ -27,7 +27,7 @@ class Pretrained:
     """A network and its frozen weights.
 
     Attributes:
-        name: What `load_pretrained` was given.
+        name: What `open_pretrained` was given.
         module: The Flax module. `module.apply(weights, images)` gives the features.
         weights: Its variables, on the host. Pass them to a compiled function as an argument:
             closing over them would copy them into the program.
@@ -52,7 +52,7 @@ class Pretrained:
         return round(image_size / stride) * stride
 
 
-def load_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
+def open_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
     """Opens `dinov2_small` or `resnet18`, downloading it once, or the checkpoint in a folder.
 
     A folder holds the `config.json` and `model.safetensors` of a DINOv2 in transformers' layout

@@ -4,8 +4,7 @@ The stored batch-norm statistics are folded into the convolutions, so an image's
 depend on the rest of its batch.
 """
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -14,7 +13,7 @@ import numpy as np
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import PyTree
-from tsa_jax.models.pretrained.backbone import Backbone, Edit, unedited
+from tsa_jax.models.pretrained.backbone import Backbone
 
 # The blocks of each stage, and whether they are bottlenecks.
 SIZES = {
@@ -40,23 +39,20 @@ class Block(nn.Module):
     bottleneck: bool
 
     @nn.compact
-    def __call__(self, x: jax.Array, edit: Callable[[str, jax.Array], jax.Array]) -> jax.Array:
+    def __call__(self, x: jax.Array) -> jax.Array:
         shapes = [(self.width, 3, self.step), (self.width, 3, 1)]
         if self.bottleneck:
             shapes = [(self.width, 1, 1), shapes[0], (4 * self.width, 1, 1)]
         y = x
         for i, shape in enumerate(shapes, 1):
-            y = edit(f"conv{i}", _convolution(*shape, f"conv{i}")(y if i == 1 else nn.relu(y)))
+            y = _convolution(*shape, f"conv{i}")(y if i == 1 else nn.relu(y))
         if self.step > 1 or x.shape != y.shape:
             x = _convolution(y.shape[-1], 1, self.step, "shortcut")(x)
         return nn.relu(x + y)
 
 
 class ResNet(Backbone):
-    """Blocks act on maps `[n, rows, columns, width]`. A summary has one part, the map's mean.
-
-    The sites of an edit are the outputs of `conv1`, `conv2` and, in a bottleneck, `conv3`.
-    """
+    """Blocks act on maps `[n, rows, columns, width]`. A summary has one part, the map's mean."""
 
     stages: tuple[int, ...] = (2, 2, 2, 2)
     bottleneck: bool = False
@@ -81,9 +77,9 @@ class ResNet(Backbone):
         x = nn.relu(self.first(self.input_scale.standardize(images)))
         return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
 
-    def run(self, x: jax.Array, start: int, stop: int, edit: Edit = unedited) -> jax.Array:
+    def run(self, x: jax.Array, start: int, stop: int) -> jax.Array:
         for i in range(start, stop):
-            x = self.block[i](x, partial(edit, i))
+            x = self.block[i](x)
         return x
 
     def summarize(self, x: jax.Array) -> jax.Array:

@@ -25,7 +25,7 @@ from tsa_jax.kinds.images.labelling import Predictions
 from tsa_jax.learners import frozen_head
 from tsa_jax.learners.leave_one_out import leave_one_out
 from tsa_jax.models.pretrained.embedding import Embedder
-from tsa_jax.models.pretrained.loading import DEFAULT, IMAGE_SIZE, load_pretrained
+from tsa_jax.models.pretrained.loading import DEFAULT, IMAGE_SIZE, open_pretrained
 from tsa_jax.training.inference import answer_adapted
 
 NONE_OF_THESE = "none of these"
@@ -70,7 +70,7 @@ class Classifier:
                     f"{len(examples):,} examples times {len(self.classes):,} classes is over the "
                     f"limit of {MAX_PAIRS:,}. Give fewer examples of each class."
                 )
-            loaded = load_pretrained(network)
+            loaded = open_pretrained(network)
             self._module, self._size = loaded.module, loaded.side(image_size)
             self._bits = bit_depth
             photos = self._read_support(examples)

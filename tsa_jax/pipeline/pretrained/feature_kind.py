@@ -18,7 +18,7 @@ from tsa_jax.kinds.kind import SPLITS, Problem, Record
 from tsa_jax.models.pretrained import features
 from tsa_jax.models.pretrained.feature_cache import cached_features
 from tsa_jax.models.pretrained.hub import IN_FOLDER, PUBLISHED
-from tsa_jax.models.pretrained.loading import Pretrained, load_pretrained
+from tsa_jax.models.pretrained.loading import Pretrained, open_pretrained
 
 _SIDE = 112
 _IMAGES, _CLASSES = 20, 64
@@ -158,7 +158,7 @@ def open_network(config: Config) -> Pretrained:
     which = f" whose model.safetensors has the SHA-256 {wanted}" if wanted else ""
     if config.network == IN_FOLDER and not folder:
         raise UserError(f"Give the pretrained checkpoint{which} as --network=FOLDER.")
-    network = load_pretrained(folder or config.network)
+    network = open_pretrained(folder or config.network)
     if wanted and network.sha256 != wanted:
         raise UserError(
             f"{network.name} has other weights than this run is for (SHA-256 {network.sha256}). "

@@ -25,7 +25,7 @@ from tsa_jax.kinds.kind import MODEL, Scores
 from tsa_jax.learners.frozen_head import frozen_head
 from tsa_jax.models.pretrained import features
 from tsa_jax.models.pretrained.feature_cache import cached_features
-from tsa_jax.models.pretrained.loading import IMAGE_SIZE, Pretrained, load_pretrained
+from tsa_jax.models.pretrained.loading import IMAGE_SIZE, Pretrained, open_pretrained
 from tsa_jax.pipeline.request import split_datasets
 from tsa_jax.pipeline.scoring import results_record
 from tsa_jax.training.evaluation import evaluate
@@ -39,7 +39,7 @@ _SETTINGS = (*_READING, *_SHAPE, *_OTHERS, "image_size")
 
 def score_frozen(name: str | os.PathLike[str], split: str = "test", **given: Any) -> Record:
     """The accuracy and the mean confidence of the frozen head on a pretrained network."""
-    network = load_pretrained(name)
+    network = open_pretrained(name)
     config, tasks = open_tasks(network, split, **given)
     tasks.features(split)
     found = evaluate(
