@@ -16,6 +16,7 @@ from tsa_jax.models.pretrained.feature_cache import cached_features
 from tsa_jax.models.pretrained.loading import open_pretrained
 
 NETWORK = open_pretrained(CHECKPOINT)
+EXTRACTOR = features.Extractor(NETWORK, 8)
 
 
 def dataset(domain="red", images=4, order=1):
@@ -30,27 +31,27 @@ def pixels(data, split):
 @pytest.fixture
 def embedded(tmp_path, monkeypatch):
     """An empty cache, and the list of images that have gone through the network."""
-    seen, describe = [], features.describe
+    seen, describe = [], features.Extractor.__call__
 
-    def counting(network, images, size):
-        return describe(network, (seen.append(x) or x for x in images), size)
+    def counting(extractor, images):
+        return describe(extractor, (seen.append(x) or x for x in images))
 
     monkeypatch.setenv("TSA_JAX_CACHE", str(tmp_path))
-    monkeypatch.setattr(features, "describe", counting)
+    monkeypatch.setattr(features.Extractor, "__call__", counting)
     return seen
 
 
 def test_features_are_the_networks_and_only_what_is_missing_is_embedded(embedded, tmp_path):
     data = dataset(images=25)
-    first = cached_features(NETWORK, capped(data, 20), "val", 8)
+    first = cached_features(EXTRACTOR, capped(data, 20), "val")
     expected = jax.jit(NETWORK.module.apply)(NETWORK.weights, pixels(capped(data, 20), "val"))
     np.testing.assert_allclose(first["after_02"][:, 0], expected, atol=2e-3)
     path = next(tmp_path.rglob("*.npy"))
     path.write_bytes(path.read_bytes()[:-1])
-    again = cached_features(NETWORK, capped(data, 20), "val", 8)
+    again = cached_features(EXTRACTOR, capped(data, 20), "val")
     jax.tree.map(np.testing.assert_array_equal, again, first)
     assert len(embedded) == 5 * 20 + 20
-    cached_features(NETWORK, capped(data, 23), "val", 8)
+    cached_features(EXTRACTOR, capped(data, 23), "val")
     assert len(embedded) == 5 * 20 + 20 + 5 * 3
 
 
@@ -65,12 +66,12 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_file_is_computed_again(embedded, tmp_path, damage):
-    first = cached_features(NETWORK, dataset(), "val", 8)
+    first = cached_features(EXTRACTOR, dataset(), "val")
     path, other, *_ = sorted(tmp_path.rglob("*.npy"))
     sound = path.read_bytes()
     path.write_bytes(DAMAGE[damage](sound, other.read_bytes()))
     embedded.clear()
-    again = cached_features(NETWORK, dataset(), "val", 8)
+    again = cached_features(EXTRACTOR, dataset(), "val")
     jax.tree.map(np.testing.assert_array_equal, again, first)
     assert (len(embedded), path.read_bytes()) == (4, sound)
 
@@ -78,19 +79,19 @@ def test_a_damaged_file_is_computed_again(embedded, tmp_path, damage):
 def test_a_signal_stops_the_pass_and_what_was_written_stays(embedded, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(interrupts.Interrupted):
         patch.setattr(interrupts, "requested", lambda: True)
-        cached_features(NETWORK, dataset(), "val", 8)
+        cached_features(EXTRACTOR, dataset(), "val")
     embedded.clear()
-    cached_features(NETWORK, dataset(), "val", 8)
+    cached_features(EXTRACTOR, dataset(), "val")
     assert len(embedded) == 4 * 4
 
 
 def test_a_stored_cache_is_still_read_and_still_right(embedded, tmp_path):
     data = capped(dataset(), 2, 1)
     shutil.copytree(STORED / "features", tmp_path / "features")
-    stored = cached_features(NETWORK, data, "val", 8)
+    stored = cached_features(EXTRACTOR, data, "val")
     assert not embedded
     shutil.rmtree(tmp_path / "features")
-    for name, fresh in cached_features(NETWORK, data, "val", 8).items():
+    for name, fresh in cached_features(EXTRACTOR, data, "val").items():
         np.testing.assert_allclose(stored[name], fresh, atol=4e-3)
 
 

@@ -21,7 +21,7 @@ from tsa_jax.report.summary import summarize
 SMALL = {"network": CHECKPOINT, "image_size": 8, "ways": 3, "shots": 1, "queries": 3}
 SMALL |= {"adapter_rank": 2, "clusters": 2, "cluster_tasks": 24, "inner_steps": 1, "meta_batch": 8}
 SMALL |= {"cluster_steps": 10, "validations": 2, "checkpoint_every": 5}
-SMALL |= {"episodes": 32, "val_episodes": 32}
+SMALL |= {"episodes": 32, "val_episodes": 32, "adapted_blocks": 0}
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,9 @@ def test_a_run_stopped_halfway_resumes_to_the_same_adapters(run, domains, tmp_pa
     workdir = shutil.copytree(run[0], tmp_path / "run")
     shutil.rmtree(workdir / "checkpoints" / "tsa" / "10")
     (workdir / "model.safetensors").unlink()
-    monkeypatch.setattr("tsa_jax.models.pretrained.features.describe", None)  # All are cached.
+    monkeypatch.setattr(
+        "tsa_jax.models.pretrained.features.Extractor.__call__", None
+    )  # All are cached.
     tsa_jax.run(workdir, dataset=domains[:2], control=True, **SMALL)
     ours, theirs = (read_model(x / "model.safetensors").arrays for x in (workdir, run[0]))
     jax.tree.map(np.testing.assert_array_equal, ours, theirs)
@@ -153,6 +155,7 @@ def test_an_adapter_that_gains_nothing_is_not_used(tmp_path):
         "ways": 3,
         "shots": 1,
         "steps": 0,
+        "lora_steps": 2,
         "episodes": 8,
         "val_episodes": 8,
     }

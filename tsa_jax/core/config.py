@@ -149,6 +149,11 @@ class PretrainedSettings:
         "", "A folder with the checkpoint; --network=FOLDER sets it.",
         IDENTITY | CHANGEABLE | _TASKS)
     weights_sha256: str = setting("", "The checksum that the weights must have.", INHERITED)
+    adapted_blocks: int = setting(
+        0, "The last blocks that get low-rank adapters (LoRA); by default 3.", NETWORK, most=100)
+    lora_rank: int = setting(4, "The rank of those adapters.", NETWORK, least=1, most=4096)
+    lora_steps: int = setting(
+        200, "Their training steps, each on 20 images of every cluster.", least=1, most=_MOST_STEPS)
     adapter_rank: int = setting(
         16, "Directions that an adapter shrinks in each view.", NETWORK, least=1, most=4096)
     images_per_class: int = setting(0, "Embed at most this many of a class; 0 is all.", _TASKS)
@@ -216,6 +221,8 @@ class OuterLoopSettings:
     outer_clip: float = setting(0.0, "Clip each element of the outer gradient; 0 is off.", LEARNER)
     outer_clip_norm: float = setting(0.0, "Clip the outer gradient's norm; 0 is off.", LEARNER)
     init_from: str = setting("", "Reuse the first phase of the run in this directory.", IDENTITY)
+    extend: str = setting(
+        "", "Keep the clusters of the run in this directory, and add some for new data.", IDENTITY)
     more_steps: int = setting(
         0, "With --init_from, train its first phase on for this many steps.", IDENTITY,
         most=_MOST_STEPS)
@@ -376,6 +383,11 @@ class Config(
             (
                 self.mirror_average and not self.stores_statistics,
                 "--mirror_average needs a warm start and --head=prototype.",
+            ),
+            (
+                bool(self.extend) and (self.control or self.fall_back or self.more_steps > 0),
+                "--extend leaves the earlier run's model as it is, so it takes no --control, "
+                "--fall_back or --more_steps.",
             ),
             (not self.controls, f"--controls needs one or more of: {', '.join(CONTROLS)}."),
             (

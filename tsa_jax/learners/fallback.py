@@ -5,15 +5,27 @@ which says whether the adapter beat the frozen network in validation, and how fa
 data a task may be. For all other tasks, the frozen network's own head answers.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from tsa_jax.core.losses import outputs_on
 from tsa_jax.core.padding import blank, fill, mean_of_rows
 from tsa_jax.core.post_update import WithPostUpdate, apply_post_update
-from tsa_jax.core.types import Adapted, Array, Batch, Learner, Metrics, Padded, PyTree, Task
+from tsa_jax.core.types import (
+    Adapted,
+    Array,
+    Batch,
+    Clustered,
+    Learner,
+    Metrics,
+    Padded,
+    PyTree,
+    Task,
+)
 from tsa_jax.models.pretrained.features import Features, image_descriptors
 
 USAGES = ADAPTED, UNCHANGED, FAR = "adapted", "unchanged", "far"
@@ -72,6 +84,22 @@ class _Context(NamedTuple):
     ours: PyTree
     key: jax.Array
     support: Batch
+
+
+def learned_parts(params: PyTree) -> list[PyTree]:
+    """The wrapped learner's parameters in each cluster, or in a model without clusters."""
+    if not isinstance(params, Clustered):
+        return [params.learned]
+    stack = params.initializations.learned
+    return [jax.tree.map(lambda x, i=i: x[i], stack) for i in range(len(params.centroids))]
+
+
+def with_learned_parts(params: PyTree, parts: Sequence[PyTree]) -> PyTree:
+    """Puts what `learned_parts` gave back into `params`."""
+    if not isinstance(params, Clustered):
+        return params._replace(learned=parts[0])
+    stack = jax.tree.map(lambda *each: np.stack(each), *parts)
+    return params._replace(initializations=params.initializations._replace(learned=stack))
 
 
 def without_fallback(params: PyTree) -> PyTree:

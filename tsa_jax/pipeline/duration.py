@@ -31,6 +31,7 @@ _MANY_STEPS, _MANY_VALUES = 50_000, 10**9
 _TRIAL_STEPS = 16  # Of each phase. The first compiles, and is not timed.
 _TRIAL_TASKS_PER_CLUSTER = 8
 _TITLES = {"meta": "meta-training", "tsa": "TSA", "tsa_warm": "warming the clusters"}
+_TITLES |= {"tsa_lora": "LoRA", "model_lora": "LoRA", "control_lora": "the control's LoRA"}
 _log = logging.getLogger(__name__)
 
 
@@ -125,7 +126,7 @@ def _shortened(run: Run, folder: str) -> Run:
     group = dispatch.block_steps(run.tasks, "host", config.meta_batch)[0]
     most = dict.fromkeys(("more_steps", "cluster_steps"), max(_TRIAL_STEPS, 4 * group))
     most |= {"cluster_warm_steps": _TRIAL_STEPS, "validations": 1, "val_episodes": 1}
-    most |= {"warm_steps": _TRIAL_STEPS, "steps": most["cluster_steps"]}
+    most |= {"warm_steps": _TRIAL_STEPS, "steps": most["cluster_steps"], "lora_steps": 4}
     # An untrained network may find no groups, so each domain is taken to become a cluster.
     clusters = len(run.tasks.domains) if config.clusters == AUTO else config.clusters
     most["cluster_tasks"] = _TRIAL_TASKS_PER_CLUSTER * max(clusters, jax.device_count())

@@ -29,6 +29,7 @@ def export(run: _Path, output: _Path) -> list[str]:
 def shareable(stored: StoredModel) -> StoredModel:
     """The model without the training machine's folders, and with no way back to a table's tasks."""
     config = stored.about["config"] | {"data_dir": "data", "init_from": "", "warm_from": ""}
+    config.pop("extend", None)
     config.pop("more_steps", None)  # `steps` counts them.
     if config.get("weights"):
         config["weights"] = ""

@@ -17,7 +17,7 @@ from tsa_jax.core.config import AUTO, Config
 from tsa_jax.core.notices import counted
 from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Clustered, PyTree
-from tsa_jax.io import workdir
+from tsa_jax.io import model_file, workdir
 from tsa_jax.io.files import remove_tree
 from tsa_jax.io.results import Record
 from tsa_jax.models import grafting
@@ -35,13 +35,12 @@ _log = logging.getLogger(__name__)
 
 def model_phases(plan: Plan) -> list[Phase]:
     """Every phase of the run's model, from nothing to `model.safetensors`."""
-    if plan.config.clustered:
-        return [*first_phases(plan), CLUSTERING, *later_phases(plan, "tsa", is_clustered=True)]
-
-    def calls(run: Run, clusters: int) -> list[Call]:
-        return plan.recipe.finishing_calls(run, plan.placeholders())
-
-    return [*first_phases(plan), Phase("model", plan.recipe.finish, workdir.MODEL, calls=calls)]
+    if not plan.config.clustered:
+        store = Phase("model", lambda run, params: params, workdir.MODEL)
+        return [*first_phases(plan), *plan.recipe.finish(plan.config, store, is_clustered=False)]
+    *earlier, last = later_phases(plan, "tsa", is_clustered=True)
+    ending = [last._replace(file=None), EXTENDING] if plan.config.extend else [last]
+    return [*first_phases(plan), CLUSTERING, *earlier, *ending]
 
 
 def first_phases(plan: Plan, prefix: str = "") -> list[Phase]:
@@ -78,7 +77,7 @@ def later_phases(
         if parallel.is_leader():  # The clustering is safely stored, so its signatures can go.
             remove_tree(run.directory.path / "checkpoints" / "clustering")
         best = _train(run, name, title_of(config, name), update, starts, is_first=False)
-        return recipe.finish(run, _select_clusters(run, best) if is_clustered else best)
+        return _select_clusters(run, best) if is_clustered else best
 
     def calls(run: Run, clusters: int) -> list[Call]:
         params = plan.placeholders(clusters if is_clustered else None)
@@ -87,12 +86,13 @@ def later_phases(
         if config.prune and is_clustered:
             learner, metric = plan.learner_for(params), plan.problem.metric_fn
             found += pruning.pruning_calls(learner, params, run.tasks, metric, config.task_chunk)
-        return found + recipe.finishing_calls(run, params)
+        return found
 
     warm = recipe.warm_clusters(
         config, name, is_clustered=is_clustered, share_weights=share_weights
     )
-    return [*warm, Phase(name, train, workdir.of_phase(name), config.cluster_steps, calls)]
+    last = Phase(name, train, workdir.of_phase(name), config.cluster_steps, calls)
+    return [*warm, *recipe.finish(config, last, is_clustered=is_clustered)]
 
 
 def most_clusters(config: Config) -> int:
@@ -174,6 +174,22 @@ def _clustering_calls(run: Run, clusters: int) -> list[Call]:
 
 
 CLUSTERING = Phase("clustering", _cluster, workdir.CLUSTER_STARTS, calls=_clustering_calls)
+
+
+def _join_earlier_clusters(run: Run, new: Clustered) -> Clustered:
+    """The clusters of the run that is extended, bit for bit, and then this run's."""
+    source = run.plan.config.extend
+    stored = parallel.from_leader(lambda: workdir.open_model(source))
+    old = model_file.restore(stored, run.plan.shapes(clustered=True), source)
+    stack, centroids = jax.tree.map(
+        lambda *both: np.concatenate(both),
+        *((params.initializations, params.centroids) for params in (old, new)),
+    )
+    _log.info("Added %s to %d.", counted(len(new.centroids), "cluster"), len(old.centroids))
+    return Clustered(stack, old.reference, centroids)
+
+
+EXTENDING = Phase("extending", _join_earlier_clusters, workdir.MODEL)
 
 
 def _select_clusters(run: Run, params: Clustered) -> Clustered:

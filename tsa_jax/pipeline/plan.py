@@ -252,7 +252,7 @@ class Plan:
                 f"--method={name} returned a {type(learner).__name__}. Expected "
                 "tsa_jax.Learner(init, adapt, loss, predict)."
             )
-        return self.recipe.wrap(learner)
+        return self.recipe.wrap(learner, self)
 
 
 class Fitted(NamedTuple):

@@ -48,7 +48,7 @@ class Recipe:
         """The kind that gives this network its inputs, for data of the kind `kind`."""
         return kind
 
-    def wrap(self, learner: Learner) -> Learner:
+    def wrap(self, learner: Learner, plan: "Plan") -> Learner:
         """The learner that is trained and scored, given the method's own."""
         return learner
 
@@ -104,13 +104,9 @@ class Recipe:
         train = functools.partial(_warm_clusters, name, is_one_network)
         return [Phase(phase, train, workdir.of_phase(phase), config.cluster_warm_steps, calls)]
 
-    def finish(self, run: Run, params: PyTree) -> PyTree:
-        """The last change to a model or a control, before it is stored."""
-        return params
-
-    def finishing_calls(self, run: Run, params: PyTree) -> list[Call]:
-        """The programs that `finish` would run."""
-        return []
+    def finish(self, config: Config, last: Phase, *, is_clustered: bool) -> list[Phase]:
+        """A model's or a control's `last` phase of meta-training, and any that must follow it."""
+        return [last]
 
     # Controls and baselines.
 
@@ -176,8 +172,8 @@ def cluster_labels(directory: workdir.Workdir) -> np.ndarray:
 
 
 def title_of(config: Config, name: str) -> str:
-    """What progress bars call TSA's model, or the control of this name."""
-    return config.label if name == "tsa" else name.replace("_", " ")
+    """What progress bars call the run's model, or the control of this name."""
+    return config.label if name in ("tsa", "model") else name.replace("_", " ")
 
 
 def _options(config: Config) -> supervised.Options:

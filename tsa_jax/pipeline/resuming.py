@@ -36,7 +36,7 @@ def recorded(folder: str | os.PathLike[str]) -> Record:
                     record["probes"] = about["probes"]
     config, movable = (
         record["config"],
-        {*settings_with(Role.CHANGEABLE), *user_code.FLAGS, "init_from", "warm_from"},
+        {*settings_with(Role.CHANGEABLE), *user_code.FLAGS, "init_from", "warm_from", "extend"},
     )
     edited = {k: v for k, v in trained_with.items() if k not in movable and config.get(k, v) != v}
     if edited:

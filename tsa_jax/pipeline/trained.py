@@ -25,7 +25,7 @@ from tsa_jax.pipeline.request import TASK_SHAPE, Request, open_data, read_reques
 from tsa_jax.pipeline.unused import refuse_unused, unused_settings
 
 _Path = str | os.PathLike[str]
-_CHANGED_BY_CONTROLS = ("filters", "hidden", "adapter_rank", "routing", "prune")
+_CHANGED_BY_CONTROLS = ("filters", "hidden", "adapter_rank", "lora_rank", "routing", "prune")
 
 
 class Trained(NamedTuple):

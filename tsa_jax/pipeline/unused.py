@@ -132,6 +132,9 @@ def _of_phases(plan: Plan) -> _Pairs:
         yield "allow_edits", "a run with your own network, method or dataset"
     if config.init_from and not config.more_steps:
         yield "schedule", "the first phase, which this run takes from --init_from"
+    if not config.adapted_blocks:
+        phrase = "a run with --adapted_blocks of 1 or more"
+        yield from ((name, phrase) for name in ("lora_rank", "lora_steps"))
     if not config.warm_steps:
         phrase = "a run with a warm start, and this one has --warm_steps=0"
         yield from ((name, phrase) for name in ("warm_batch", "warm_lr", "warm_muon"))

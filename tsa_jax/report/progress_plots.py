@@ -11,7 +11,7 @@ from tsa_jax.report.canvas import Panel
 from tsa_jax.report.runs import Curve, Results, Run, method_name, metric_name, metric_scale
 
 _FIRST = {"warm_start": "warm start", "meta": "meta-training"}
-_LATER = ("supervised, in clusters", "after clustering")
+_LATER = "supervised, in clusters", "after clustering", "LoRA inside the network"
 _MOST_POINTS = 40
 
 
@@ -39,7 +39,9 @@ def _stage_and_model(phase: str) -> tuple[str, str]:
     for first, stage in _FIRST.items():
         if phase.endswith(first):
             return stage, phase.removesuffix(f"_{first}")
-    supervised, meta = _LATER
+    supervised, meta, lora = _LATER
+    if phase.endswith("_lora"):
+        return lora, phase.removesuffix("_lora")
     return supervised if phase.endswith("_warm") else meta, phase.removesuffix("_warm")
 
 
@@ -64,7 +66,7 @@ def _learning_curves(
         values = points[:, 1] * (metric_scale(metric) if kind == "val" else 1)
         if phase in _FIRST and results["method"].startswith("tsa_"):
             label, (colour, marker) = "One initialization", (canvas.GREY, "o")
-        elif phase in (*_FIRST, "tsa"):
+        elif phase in (*_FIRST, "tsa", "model"):
             label, (colour, marker) = method_name(results["method"]), canvas.look(canvas.METHOD)
         else:
             label, (colour, marker) = phase.replace("_", " ").capitalize(), canvas.look(phase)

@@ -120,6 +120,7 @@ class TaskCollector:
         label: str | None,
     ) -> PyTree:
         """The results of the first `count` tasks, stacked. `label` titles a progress bar."""
+        tasks = _prepared(tasks, params)
         size = block_width(params, tasks, split) * jax.device_count()
         slots = parallel.local_slots(size)
         # The last block is padded with the last task, and the padding is dropped.
@@ -133,7 +134,13 @@ class TaskCollector:
 
     def calls(self, params: PyTree, tasks: TaskSource, split: str) -> list[parallel.Call]:
         """The programs that calling it would run."""
+        tasks = _prepared(tasks, params)
         return self._mapper.calls(params, tasks, split, block_width(params, tasks, split))
+
+
+def _prepared(tasks: TaskSource, params: PyTree) -> TaskSource:
+    """Lets a source compute, once for a whole pass, what the model would repeat for every task."""
+    return tasks.precomputed_for(params) if hasattr(tasks, "precomputed_for") else tasks
 
 
 def map_over_tasks(fn: TaskFn, task_chunk: int | None = None) -> TaskCollector:

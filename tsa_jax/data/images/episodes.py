@@ -113,6 +113,10 @@ class ImageTasks:
             return task
         return Task(_padded(task.support, shots), _padded(task.query, self.queries * (shots > 0)))
 
+    def precomputed_for(self, params: PyTree) -> "ImageTasks":
+        """These episodes, in the form in which a model with `params` answers them soonest."""
+        return self
+
     def classes(self, split: str, indices: np.ndarray) -> np.ndarray:
         """Returns the dataset class behind each label of these tasks, `[tasks, ways]`.
 

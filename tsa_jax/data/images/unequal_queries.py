@@ -8,7 +8,7 @@ import numpy as np
 
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice
-from tsa_jax.core.types import Task, TaskSource
+from tsa_jax.core.types import PyTree, Task, TaskSource
 from tsa_jax.data import draws
 from tsa_jax.data.images.episodes import ImageTasks
 
@@ -25,6 +25,9 @@ class UnequalQueries:
 
     def __init__(self, tasks: ImageTasks, concentration: float) -> None:
         self.tasks, self.concentration, self.domains = tasks, concentration, tasks.domains
+
+    def precomputed_for(self, params: PyTree) -> "UnequalQueries":
+        return UnequalQueries(self.tasks.precomputed_for(params), self.concentration)
 
     def counts(self, split: str, indices: np.ndarray) -> np.ndarray:
         """Draws the number of queries for each label, `[tasks, ways]`."""

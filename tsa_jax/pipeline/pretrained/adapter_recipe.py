@@ -1,11 +1,13 @@
 """Training adapters on a frozen, pretrained network.
 
 The phases are the usual ones. Where a network from scratch would have supervised training, an
-adapter is fitted in closed form. At the end each adapter is validated against the frozen network,
+adapter on the frozen features is fitted in closed form. After meta-training come the low-rank
+adapters inside the last blocks. At the end each cluster is validated against the frozen network,
 and is enabled only for tasks like those on which it won.
 """
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Mapping
@@ -26,11 +28,15 @@ from tsa_jax.kinds.kind import MODEL, SPLITS, Contender, TaskKind
 from tsa_jax.learners import fallback
 from tsa_jax.learners.fallback import GatedParams, OodGate
 from tsa_jax.learners.frozen_head import frozen_head
+from tsa_jax.learners.lora_head import frozen_features, with_lora
 from tsa_jax.models import adapter, grafting
+from tsa_jax.models.model import as_model
 from tsa_jax.models.pretrained.features import image_descriptors
 from tsa_jax.pipeline.phase import Phase, Run
-from tsa_jax.pipeline.pretrained.feature_kind import ImageFeatures
-from tsa_jax.pipeline.recipe import Recipe, cluster_labels
+from tsa_jax.pipeline.pretrained import lora_phase
+from tsa_jax.pipeline.pretrained.cluster_classes import training_classes
+from tsa_jax.pipeline.pretrained.feature_kind import ImageFeatures, last_blocks
+from tsa_jax.pipeline.recipe import Recipe
 from tsa_jax.training import loop
 from tsa_jax.training.evaluation import Score, estimate, measure, measuring_calls
 from tsa_jax.training.inference import Answer
@@ -59,7 +65,12 @@ class AdapterRecipe(Recipe):
     def task_kind(self, kind: type[TaskKind]) -> type[TaskKind]:
         return ImageFeatures if kind is Images else kind
 
-    def wrap(self, learner: Learner) -> Learner:
+    def wrap(self, learner: Learner, plan: "Plan") -> Learner:
+        if (config := plan.config).adapted_blocks:
+            blocks = last_blocks(config).model(config.lora_rank)
+            learner = with_lora(
+                learner, blocks, as_model(adapter.Adapter(None, config.adapter_rank))
+            )
         return fallback.with_fallback(learner, _FROZEN.learner)
 
     def conflicts(self, plan: "Plan", data: TaskKind) -> list[tuple[bool, str]]:
@@ -79,6 +90,10 @@ class AdapterRecipe(Recipe):
                 f"{network} routes tasks by their features. Leave out --signature and --routing.",
             ),
             (
+                bool(config.signature_size and config.adapted_blocks),
+                "--signature_size needs --adapted_blocks=0. Leave it out: the signature is short.",
+            ),
+            (
                 config.control and config.controls not in (("single",), ("wide",)),
                 "Over a pretrained network the control is wide. Leave out --controls.",
             ),
@@ -93,48 +108,28 @@ class AdapterRecipe(Recipe):
         fit = _fit_each_cluster if is_clustered else _fit_wider
         return [Phase(f"{name}_warm", fit, workdir.of_phase(f"{name}_warm"))]
 
-    def finish(self, run: Run, params: PyTree) -> PyTree:
-        """Enables an adapter only if it beats the frozen network, and sets its OOD threshold."""
-        config, is_clustered = run.plan.config, isinstance(params, Clustered)
-        summaries = np.asarray(jax.jit(image_descriptors)(run.tasks.features("train")))
-        classes = _classes(run, len(params.centroids) if is_clustered else 1)
-        gates = [_open_gate(summaries, theirs) for theirs in classes]
-
-        def on_validation(learner: Learner, params: PyTree, statistic: Score) -> PyTree:
-            count = config.val_episodes * len(run.tasks.domains)
-            options: Record = {"seed": config.seed, "task_chunk": config.task_chunk}
-            return measure(learner, params, run.tasks, statistic, "val", count, **options)
-
-        metric, learner = run.plan.problem.metric_fn, run.plan.learner_for(params)
-        ours, clusters = on_validation(
-            learner, _with_gates(params, gates), _ScoreAndDistance(metric)
-        )
-        frozen = on_validation(_FROZEN.learner, {}, Score(metric))[0]
-        gains = np.subtract(ours["score"], frozen["score"], dtype=np.float64)
-        for i, gate in enumerate(gates):
-            routed = clusters == i if is_clustered else np.ones(len(gains), bool)
-            name = f"Cluster {i}" if is_clustered else "The single adapter"
-            gates[i] = _calibrated(gate, name, gains[routed], ours["distance"][routed])
-        return _with_gates(params, gates)
-
-    def finishing_calls(self, run: Run, params: PyTree) -> list[Call]:
-        plan, metric, chunk = run.plan, run.plan.problem.metric_fn, run.plan.config.task_chunk
-        learner, statistic = plan.learner_for(params), _ScoreAndDistance(metric)
-        return [
-            *measuring_calls(learner, params, run.tasks, statistic, "val", chunk),
-            *measuring_calls(_FROZEN.learner, {}, run.tasks, Score(metric), "val", chunk),
-        ]
+    def finish(self, config: Config, last: Phase, *, is_clustered: bool) -> list[Phase]:
+        phases = [last._replace(file=None)]
+        if config.adapted_blocks:
+            train = functools.partial(lora_phase.train, last.name)
+            calls = functools.partial(lora_phase.calls, is_clustered)
+            phases.append(Phase(f"{last.name}_lora", train, None, config.lora_steps, calls))
+        gating = functools.partial(_gating_calls, is_clustered)
+        return [*phases, Phase(f"{last.name}_gates", _set_gates, last.file, calls=gating)]
 
     def control_kinds(self, config: Config) -> list[str]:
         return ["wide"]
 
     def widened(self, plan: "Plan", clusters: int) -> tuple["Plan", bool]:
-        def of_rank(rank: int) -> "Plan":
-            return plan.rebuilt(dataclasses.replace(plan.config, adapter_rank=rank))
+        config = plan.config
 
-        rank = plan.config.adapter_rank
+        def of_rank(rank: int) -> "Plan":
+            lora_rank = config.lora_rank * (clusters if config.adapted_blocks else 1)
+            return plan.rebuilt(dataclasses.replace(config, adapter_rank=rank, lora_rank=lora_rank))
+
+        rank, wanted = config.adapter_rank, clusters * trained_size(plan.shapes())
         one, wider = (trained_size(of_rank(r).shapes()) for r in (rank, rank + 1))
-        return of_rank(rank + math.ceil((clusters - 1) * one / (wider - one))), False
+        return of_rank(rank + math.ceil((wanted - one) / (wider - one))), False
 
     def baselines(self) -> dict[str, Contender]:
         return {"frozen": _FROZEN}
@@ -196,7 +191,7 @@ def _embed_and_fit(run: Run, _: None) -> PyTree:
     for split in SPLITS:
         run.tasks.features(split)
     run.directory.note_seconds("embedding", run.tasks.seconds)
-    return {"weights": _whitening(run, _classes(run)[0])}
+    return {"weights": _whitening(run, training_classes(run)[0])}
 
 
 def _embedding_calls(run: Run, clusters: int) -> list[Call]:
@@ -207,7 +202,7 @@ def _embedding_calls(run: Run, clusters: int) -> list[Call]:
 def _fit_each_cluster(run: Run, starts: Clustered) -> Clustered:
     fitted = [
         grafting.insert(starts.initialization(i), _whitening(run, classes))
-        for i, classes in enumerate(_classes(run, len(starts.centroids)))
+        for i, classes in enumerate(training_classes(run, len(starts.centroids)))
     ]
     return starts._replace(initializations=jax.tree.map(lambda *x: np.stack(x), *fitted))
 
@@ -216,26 +211,45 @@ def _fit_wider(run: Run, start: GatedParams) -> GatedParams:
     """An adapter of the control's rank, which keeps those parameters of θ* that fit it."""
     wide = loop.initialize(run.plan.base, run.tasks, seed=run.plan.config.seed)
     wide = jax.tree.map(lambda new, old: old if new.shape == old.shape else new, wide, start)
-    return grafting.insert(wide, _whitening(run, _classes(run)[0]))
+    return grafting.insert(wide, _whitening(run, training_classes(run)[0]))
 
 
 def _whitening(run: Run, classes: adapter.Classes) -> PyTree:
-    features, rank = run.tasks.features("train"), run.plan.config.adapter_rank
+    features, rank = frozen_features(run.tasks.features("train")), run.plan.config.adapter_rank
     return parallel.from_leader(lambda: adapter.whitening(features, classes, rank))
 
 
-def _classes(run: Run, clusters: int = 1) -> list[adapter.Classes]:
-    """Each cluster's training classes, weighted by how often its tasks have them."""
-    count, sizes = run.plan.config.cluster_tasks, run.tasks.counts("train")
-    labels = cluster_labels(run.directory) if clusters > 1 else np.zeros(count, int)
-    drawn = run.tasks.classes("train", np.arange(count))
-    found: list[adapter.Classes] = []
-    rows = [slice(end - size, end) for end, size in zip(np.cumsum(sizes), sizes, strict=True)]
-    for cluster in range(clusters):
-        theirs = drawn[labels == cluster] if cluster in labels else drawn
-        numbers, times = np.unique(theirs[theirs >= 0], return_counts=True)
-        found.append([(rows[i], n / times.sum()) for i, n in zip(numbers, times, strict=True)])
-    return found
+def _set_gates(run: Run, params: PyTree) -> PyTree:
+    """Enables an adapter only if it beats the frozen network, and sets its OOD threshold."""
+    config, is_clustered = run.plan.config, isinstance(params, Clustered)
+    summaries = np.asarray(jax.jit(image_descriptors)(run.tasks.features("train")))
+    classes = training_classes(run, len(params.centroids) if is_clustered else 1)
+    gates = [_open_gate(summaries, theirs) for theirs in classes]
+
+    def on_validation(learner: Learner, params: PyTree, statistic: Score) -> PyTree:
+        count = config.val_episodes * len(run.tasks.domains)
+        options: Record = {"seed": config.seed, "task_chunk": config.task_chunk}
+        return measure(learner, params, run.tasks, statistic, "val", count, **options)
+
+    metric, learner = run.plan.problem.metric_fn, run.plan.learner_for(params)
+    ours, clusters = on_validation(learner, _with_gates(params, gates), _ScoreAndDistance(metric))
+    frozen = on_validation(_FROZEN.learner, {}, Score(metric))[0]
+    gains = np.subtract(ours["score"], frozen["score"], dtype=np.float64)
+    for i, gate in enumerate(gates):
+        routed = clusters == i if is_clustered else np.ones(len(gains), bool)
+        name = f"Cluster {i}" if is_clustered else "The single adapter"
+        gates[i] = _calibrated(gate, name, gains[routed], ours["distance"][routed])
+    return _with_gates(params, gates)
+
+
+def _gating_calls(is_clustered: bool, run: Run, clusters: int) -> list[Call]:
+    params = run.plan.placeholders(clusters if is_clustered else None)
+    plan, metric, chunk = run.plan, run.plan.problem.metric_fn, run.plan.config.task_chunk
+    learner, statistic = plan.learner_for(params), _ScoreAndDistance(metric)
+    return [
+        *measuring_calls(learner, params, run.tasks, statistic, "val", chunk),
+        *measuring_calls(_FROZEN.learner, {}, run.tasks, Score(metric), "val", chunk),
+    ]
 
 
 def _open_gate(summaries: np.ndarray, classes: adapter.Classes) -> OodGate:

@@ -1,5 +1,8 @@
 """The inputs of an adapter: image episodes with a frozen network's features in place of pixels."""
 
+import functools
+import itertools
+import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +16,17 @@ from tsa_jax.data.images.capping import capped
 from tsa_jax.data.images.dataset import ImageDataset
 from tsa_jax.data.images.episodes import ImageTasks
 from tsa_jax.data.images.feature_episodes import FeatureTasks, Rows
+from tsa_jax.io.files import cache_root
 from tsa_jax.kinds.images.image_kind import Images
 from tsa_jax.kinds.kind import SPLITS, Problem, Record
 from tsa_jax.models.pretrained import features
-from tsa_jax.models.pretrained.feature_cache import cached_features
+from tsa_jax.models.pretrained.feature_cache import bytes_to_write, cached_features
+from tsa_jax.models.pretrained.features import Extractor
 from tsa_jax.models.pretrained.hub import IN_FOLDER, PUBLISHED
+from tsa_jax.models.pretrained.last_blocks import BLOCKS, LastBlocks
 from tsa_jax.models.pretrained.loading import Pretrained, open_pretrained
+from tsa_jax.pipeline.pretrained.token_tasks import TokenTasks
+from tsa_jax.training import memory
 
 _SIDE = 112
 _IMAGES, _CLASSES = 20, 64
@@ -31,18 +39,22 @@ class ImageFeatures(Images):
     def __init__(
         self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
     ) -> None:
-        self._network = network = open_network(given)
+        network = open_network(given)
         super().__init__(
             dataset, given if "image_size" in given else given.knowing(image_size=_SIDE), trained
         )
         self.facts["weights_sha256"] = network.sha256
-        self._names = features.adapted_names(network.module.depth)
-        size, stride = self.facts["image_size"], network.module.stride
+        depth, size = network.module.depth, self.facts["image_size"]
+        blocks = self.facts["adapted_blocks"] = given.get("adapted_blocks", min(BLOCKS, depth))
+        if blocks > depth:
+            raise UserError(f"--adapted_blocks={blocks} is more than the network's {depth} blocks.")
+        self._names = features.adapted_names(depth) + ([features.TOKENS] if blocks else [])
         if not isinstance(dataset[0], str):  # Decoded already, and perhaps for a small network.
             size = max(size, _SIDE)
-        self._side = max(1, round(size / stride)) * stride
+        side = max(1, round(size / network.module.stride)) * network.module.stride
         if trained:
-            self._side, self._names = trained["notes"]["side"], list(trained["notes"]["features"])
+            side, self._names = trained["notes"]["side"], list(trained["notes"]["features"])
+        self._extractor = Extractor(network, side, blocks)
 
     @classmethod
     def restore(cls, config: Config, notes: Record) -> Problem:
@@ -55,16 +67,16 @@ class ImageFeatures(Images):
 
     @classmethod
     def encoder(cls, config: Config, notes: Record) -> Callable[[np.ndarray], Rows]:
-        network = open_network(config)
+        extract = Extractor(open_network(config), notes["side"], config.adapted_blocks)
 
         def read(pixels: np.ndarray) -> Rows:
-            records = np.stack(list(features.describe(network, pixels, notes["side"])))
+            records = np.stack(list(extract(pixels)))
             return {name: np.ascontiguousarray(records[name]) for name in notes["features"]}
 
         return read
 
     def notes(self) -> Record:
-        record, network = features.layout(self._network, self._side), self._network
+        record, network = self._extractor.layout, self._extractor.network
         source = next((x for x in PUBLISHED.values() if x.sha256 == network.sha256), None)
         return {
             "weights": {
@@ -72,23 +84,25 @@ class ImageFeatures(Images):
                 "revision": source and source.revision,
                 "sha256": network.sha256,
             },
-            "side": self._side,
+            "side": self._extractor.size,
             "features": {name: list(record[name].shape) for name in self._names},
         }
 
     def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> ImageTasks:
-        return self._tasks(config, splits, self._embed)
+        tasks = self._tasks(config, splits, self._embed)
+        self._check_room(tasks.datasets, splits)
+        return tasks
 
     def placeholder_tasks(self, config: Config) -> ImageTasks:
         def zeros(dataset: ImageDataset, split: str) -> Rows:
-            record = features.layout(self._network, self._side)
+            record = self._extractor.layout
             return {name: np.zeros(dataset.size(split), record[name]) for name in self._names}
 
         return self._tasks(config, SPLITS, zeros)
 
     def embedding_call(self) -> Call:
         """The program that computes the features."""
-        return features.describing_call(self._network, self._side)
+        return self._extractor.call()
 
     def _tasks(
         self, config: Config, splits: Sequence[str], embed: Callable[[ImageDataset, str], Rows]
@@ -108,13 +122,33 @@ class ImageFeatures(Images):
         whole = super().tasks(config, splits)
         caps = config.images_per_class, config.classes_per_split
         names = ("ways", "shots", "queries", "seed", "min_ways", "min_shots")
-        tasks = FeatureTasks(
-            [capped(dataset, *caps) for dataset in whole.datasets],
-            embed,
-            **{name: getattr(whole, name) for name in names},
+        datasets = [capped(dataset, *caps) for dataset in whole.datasets]
+        shape = {name: getattr(whole, name) for name in names}
+        tasks = (
+            TokenTasks(datasets, embed, blocks=last_blocks(config), **shape)
+            if config.adapted_blocks
+            else FeatureTasks(datasets, embed, **shape)
         )
         tasks.check(splits)
         return tasks
+
+    def _check_room(self, datasets: Sequence[ImageDataset], splits: Sequence[str]) -> None:
+        """Refuses features that would not fit in memory or in the cache, before any is computed."""
+        extractor, parts = self._extractor, list(itertools.product(datasets, splits))
+        images = sum(dataset.size(split) for dataset, split in parts)
+        disk = next(x for x in (cache_root(), *cache_root().parents) if x.exists())
+        in_memory = images * sum(extractor.layout[name].itemsize for name in self._names)
+        on_disk = sum(bytes_to_write(extractor, *part) for part in parts)
+        for need, have, where in (
+            (in_memory, memory.on_host(), "memory"),
+            (on_disk, shutil.disk_usage(disk).free, f"{cache_root()} (TSA_JAX_CACHE moves it)"),
+        ):
+            if need > have:
+                raise UserError(
+                    f"The features and tokens of {images:,} images need {need / 1e9:,.1f} GB in "
+                    f"{where}, and there is {have / 1e9:,.1f} GB. Lower --images_per_class, "
+                    "--classes_per_split or --image_size, or keep no tokens: --adapted_blocks=0."
+                )
 
     def episode_facts(self, config: Config, split: str) -> list[Any]:
         caps = [config.images_per_class, config.classes_per_split]
@@ -148,7 +182,21 @@ class ImageFeatures(Images):
         }
 
     def _embed(self, dataset: ImageDataset, split: str) -> Rows:
-        return cached_features(self._network, dataset, split, self._side, self._names)
+        return cached_features(self._extractor, dataset, split, self._names)
+
+
+def last_blocks(config: Config) -> LastBlocks:
+    """The blocks that a run adapts."""
+    return _last_blocks(open_network(config), config.adapted_blocks)
+
+
+_last_blocks = functools.lru_cache(maxsize=1)(LastBlocks)
+
+
+@functools.lru_cache(maxsize=1)
+def _open_once(name: str, sha256: str) -> Pretrained:
+    """The checksum is only a key, so that other weights in the same folder are read anew."""
+    return open_pretrained(name)
 
 
 def open_network(config: Config) -> Pretrained:
@@ -158,8 +206,10 @@ def open_network(config: Config) -> Pretrained:
     which = f" whose model.safetensors has the SHA-256 {wanted}" if wanted else ""
     if config.network == IN_FOLDER and not folder:
         raise UserError(f"Give the pretrained checkpoint{which} as --network=FOLDER.")
-    network = open_pretrained(folder or config.network)
+    name = folder or config.network
+    network = _open_once(name, wanted) if wanted else open_pretrained(name)
     if wanted and network.sha256 != wanted:
+        _open_once.cache_clear()
         raise UserError(
             f"{network.name} has other weights than this run is for (SHA-256 {network.sha256}). "
             f"Give the checkpoint{which} as --network=FOLDER, or train in a new --workdir."

@@ -113,7 +113,7 @@ def open_tasks(network: Pretrained, split: str, **given: Any) -> tuple[Config, F
 
     datasets = tuple(capped(dataset, *caps.values()) for dataset in whole)
     last = [features.after(network.module.depth)]
-    embed = partial(cached_features, network, size=config.image_size, names=last)
+    embed = partial(cached_features, features.Extractor(network, config.image_size), names=last)
     shape = {name: getattr(config, name) or None for name in _SHAPE}
     tasks = FeatureTasks(datasets[0], embed, seed=config.seed, **shape)
     tasks.datasets = datasets  # Their pixels never meet, so each may have a size of its own.
