@@ -1,4 +1,4 @@
-"""One pure interface over Linen modules, NNX modules and plain functions."""
+"""One pure interface over Linen, NNX and Equinox modules and plain functions."""
 
 import dataclasses
 import functools
@@ -47,8 +47,8 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
     """Wraps a network. Learners call this themselves, so it is needed only for its options.
 
     Args:
-        network: A Linen module, an NNX module, a function from `nnx.Rngs` to an NNX module, a
-            function `apply(params, inputs)`, or a `Model`.
+        network: A Linen module, an NNX module, a function from `nnx.Rngs` to an NNX module, an
+            Equinox module that takes one example, a function `apply(params, inputs)`, or a `Model`.
         params: What `init` returns; a plain function must have them. For a Linen module they may
             be all of its variables, and its other collections, such as `batch_stats`, are kept.
         frozen: A regular expression, or a predicate, on the dotted names of the parameters that
@@ -62,7 +62,7 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
         >>> list(trainable), model.apply(trainable, jnp.ones(1))[0].tolist()
         (['slope'], [3.0])
     """
-    built = _is_nnx_module(network)
+    built = _is_module_of("flax.nnx", network)
     if params is None and frozen is not None:
         params = own_weights(network)
     if isinstance(network, Model):
@@ -70,6 +70,11 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
     elif isinstance(network, nn.Module):
         params, state = split_variables(params)
         init, apply = from_linen(network, state)
+    elif _is_module_of("equinox", network):
+        from tsa_jax.models import from_equinox
+
+        init, apply = _no_init, from_equinox.from_equinox(network)
+        params = from_equinox.parameters_of(network if params is None else params)
     elif built or _is_factory(network):
         from tsa_jax.models.from_nnx import from_factory, from_nnx, parameters_of
 
@@ -80,7 +85,9 @@ def as_model(network: Any, params: PyTree = None, *, frozen: Pattern | None = No
     elif callable(network):
         init, apply = _no_init, _from_function(network)
     else:
-        raise UserError(f"Expected a Flax module or a function, not {type(network).__name__}.")
+        raise UserError(
+            f"Expected a Flax or Equinox module, or a function, not {type(network).__name__}."
+        )
     model = Model(init if params is None else Constant(params), _completed(apply))
     if frozen is None:
         return model
@@ -93,7 +100,8 @@ def own_weights(network: Any) -> PyTree:
     """The weights that a network holds, as `as_model` takes them; None if it holds none."""
     if isinstance(network, Model) and isinstance(network.init, Constant):
         return network.init.params
-    return network if _is_nnx_module(network) else None
+    holds_weights = _is_module_of("flax.nnx", network) or _is_module_of("equinox", network)
+    return network if holds_weights else None
 
 
 def freeze(model: Any, values: PyTree, pattern: Pattern) -> Model:
@@ -173,8 +181,9 @@ def _completed(apply: Callable[..., Any]) -> Callable[..., Any]:
     return complete
 
 
-def _is_nnx_module(network: Any) -> bool:
-    return "flax.nnx" in sys.modules and isinstance(network, sys.modules["flax.nnx"].Module)
+def _is_module_of(library: str, network: Any) -> bool:
+    """Whether `network` is a `Module` of the library, which is not imported to find out."""
+    return library in sys.modules and isinstance(network, sys.modules[library].Module)
 
 
 def _is_factory(network: Any) -> bool:

@@ -193,4 +193,6 @@ class BlockwiseNetworkMaker(NetworkMaker):
 
 def _is_network(value: Any) -> bool:
     nnx = sys.modules.get("flax.nnx")
-    return isinstance(value, (nn.Module, Model, *([nnx.Module] if nnx else [])))
+    return isinstance(
+        value, (Model, *(m.Module for m in (nn, nnx, sys.modules.get("equinox")) if m))
+    )
