@@ -113,13 +113,20 @@ class _FrozenNetwork:
             for name, kernel in self.kernels.items()
             if name not in dense
         }
+        added: set[str] = set()
 
         def beside(name: str, layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+            added.add(name)
             (a, b), y = factors[name], layer(x)
             return y + (x @ a @ b).astype(y.dtype)
 
         with _dense_layers(dense, beside):
-            return run(merged)
+            result = run(merged)
+        if added == set(dense):
+            return result
+        # A layer was handed a copy of its kernel, so it was not recognized. Merge that kernel.
+        self._dense_only[case] = added
+        return self.apply(adapters, inputs, stats, key, mask)
 
 
 def _dense_layers(kernels: Mapping[str, jax.Array], replacement: Callable[..., jax.Array]) -> Any:
