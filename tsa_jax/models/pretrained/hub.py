@@ -34,14 +34,23 @@ PUBLISHED = {
         "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
     ),
 }
+# These are for Python alone: the commands read images.
+TEXT_ENCODERS = {
+    "minilm": Published(
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+        91,
+        "53aa51172d142c89d9012cce15ae4d6cc0ca6895895114379cacb4fab128d9db",
+    ),
+}
 
 
 def in_folder(folder: pathlib.Path) -> list[pathlib.Path]:
     """The config and the weights in a folder."""
     if not folder.is_dir():
         raise UserError(
-            f"{folder} is neither a pretrained network ({', '.join(PUBLISHED)}) nor a folder "
-            f"that holds one's {' and '.join(FILES)}."
+            f"{folder} is neither a pretrained network ({', '.join(PUBLISHED)}; for text, "
+            f"{', '.join(TEXT_ENCODERS)}) nor a folder that holds one's {' and '.join(FILES)}."
         )
     if missing := [name for name in FILES if not (folder / name).is_file()]:
         raise UserError(f"{folder} lacks {' and '.join(missing)}. Copy that from the publisher.")

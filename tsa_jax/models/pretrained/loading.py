@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import flax.errors
@@ -15,16 +16,29 @@ from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import reason, some
 from tsa_jax.core.types import PyTree
 from tsa_jax.data.images.image_files import MAX_IMAGE_SIZE
-from tsa_jax.models.pretrained import dinov2, hub, residual
+from tsa_jax.models.model import Model, as_model
+from tsa_jax.models.pretrained import bert, dinov2, hub, residual
 from tsa_jax.models.pretrained.backbone import IMAGENET_SCALE, Backbone, InputScale
 
 DEFAULT = "dinov2_small"
-IMAGE_SIZE = 224  # What both families were trained on.
+IMAGE_SIZE = 224  # What both families of image networks were trained on.
+_READERS: dict[str, Callable[..., tuple[Backbone | bert.Bert, PyTree]]] = {
+    "dinov2": dinov2.read,
+    "bert": bert.read,
+    **dict.fromkeys(residual.SIZES, residual.read),
+}
+# sentence-transformers writes either a mode's name or a switch for each mode.
+_POOLINGS = {
+    "mean": "mean",
+    "pooling_mode_mean_tokens": "mean",
+    "cls": "cls",
+    "pooling_mode_cls_token": "cls",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pretrained:
-    """A network and its frozen weights.
+    """An image network and its frozen weights.
 
     Attributes:
         name: What `open_pretrained` was given.
@@ -52,14 +66,44 @@ class Pretrained:
         return round(image_size / stride) * stride
 
 
-def open_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
-    """Opens `dinov2_small` or `resnet18`, downloading it once, or the checkpoint in a folder.
+def load_pretrained(name: str | os.PathLike[str]) -> Model:
+    """A pretrained network, from inputs to features. Its `init` returns the published weights.
 
-    A folder holds the `config.json` and `model.safetensors` of a DINOv2 in transformers' layout
-    or of a ResNet in timm's. A `preprocessor_config.json` beside them sets the input scale.
+    Args:
+        name: `dinov2_small`, `resnet18` or `minilm`, which are downloaded once, or a folder. A
+            folder holds the `config.json` and `model.safetensors` of a DINOv2 or a BERT in
+            transformers' layout, or of a ResNet in timm's.
+
+    Returns:
+        A `Model`. An image network takes RGB images `[n, height, width, 3]`, as bytes or in [0, 1].
+        A text encoder takes `{"input_ids": ..., "attention_mask": ...}`, each `[n, length]`, and
+        gives the mean of the real tokens at unit length. Give it to `lora` to train adapters alone.
+    """
+    module, params, _ = _open(os.fspath(name))
+    with jax.ensure_compile_time_eval():  # Programs take device arrays as arguments.
+        return as_model(module, {"params": jax.device_put(params)})
+
+
+def open_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
+    """Opens an image network that `load_pretrained` takes, with what a run records about it.
+
+    A `preprocessor_config.json` in a folder sets the input scale.
     """
     name = os.fspath(name)
-    published = hub.PUBLISHED.get(name)
+    if name in hub.TEXT_ENCODERS:  # Refused before it is downloaded.
+        raise _not_for_images(name)
+    module, params, sha256 = _open(name)
+    if isinstance(module, bert.Bert):
+        raise _not_for_images(name)
+    if module.input_scale != IMAGENET_SCALE:  # The same weights then give other features.
+        sha256 = hashlib.sha256(json.dumps([sha256, module.input_scale]).encode()).hexdigest()
+    revision = hub.PUBLISHED[name].revision if name in hub.PUBLISHED else None
+    return Pretrained(name, module, {"params": params}, revision, sha256)
+
+
+def _open(name: str) -> tuple[Backbone | bert.Bert, PyTree, str]:
+    """The module, its parameters on the host, and the checksum of their file."""
+    published = (hub.PUBLISHED | hub.TEXT_ENCODERS).get(name)
     config, path = (
         hub.fetch(published) if published else hub.in_folder(pathlib.Path(name).expanduser())
     )
@@ -73,22 +117,19 @@ def open_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
     module, params = _read(config, path)
     if not published:
         _check_shapes(module, params, path)
-    if module.input_scale != IMAGENET_SCALE:  # The same weights then give other features.
-        sha256 = hashlib.sha256(json.dumps([sha256, module.input_scale]).encode()).hexdigest()
-    return Pretrained(
-        name, module, {"params": params}, published.revision if published else None, sha256
-    )
+    return module, params, sha256
 
 
-def _read(config_path: pathlib.Path, path: pathlib.Path) -> tuple[Backbone, PyTree]:
+def _read(config_path: pathlib.Path, path: pathlib.Path) -> tuple[Backbone | bert.Bert, PyTree]:
     import safetensors.numpy
 
     config = _read_json(config_path)
     architecture = str(config.get("architecture") or config.get("model_type"))
-    if architecture != "dinov2" and architecture not in residual.SIZES:
+    if architecture not in _READERS:
         raise UserError(
             f"{config_path} describes the architecture {architecture!r}, which is not supported. "
-            f"Use a DINOv2 in transformers' layout, or timm's {', '.join(residual.SIZES)}."
+            "Use a DINOv2 or a BERT in transformers' layout, or timm's "
+            f"{', '.join(residual.SIZES)}."
         )
     try:
         stored = safetensors.numpy.load_file(path)
@@ -99,15 +140,36 @@ def _read(config_path: pathlib.Path, path: pathlib.Path) -> tuple[Backbone, PyTr
         ) from error
     tensors = {name: value.astype(np.float32, copy=False) for name, value in stored.items()}
     try:
-        module, params = (dinov2 if architecture == "dinov2" else residual).read(config, tensors)
+        module, params = _READERS[architecture](config, tensors)
     except UserError:
         raise
     except (KeyError, ValueError, TypeError) as error:
         raise _misfit(path, f"{type(error).__name__}: {reason(error)}") from error
     if tensors:
         raise _misfit(path, f"a {architecture} has no place for {some(sorted(tensors), 3)}")
-    module = module.clone(input_scale=_input_scale(config, config_path.parent))
+    if isinstance(module, bert.Bert):
+        module = module.clone(pooling=_pooling(config_path.parent))
+    else:
+        module = module.clone(input_scale=_input_scale(config, config_path.parent))
     return module, jax.tree.map(np.ascontiguousarray, params)
+
+
+def _pooling(folder: pathlib.Path) -> str:
+    """How a text's tokens become its feature. sentence-transformers says so in a subfolder."""
+    if layers := sorted(folder.glob("[0-9]*_Dense")):
+        raise UserError(
+            f"{layers[0]} is a layer after the pooling, which is not supported. To use the encoder "
+            "without it, move it out of the folder."
+        )
+    path = folder / "1_Pooling" / "config.json"
+    if not path.is_file():
+        return "mean"
+    config = _read_json(path)
+    switched_on = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    mode = str(config.get("pooling_mode") or " and ".join(switched_on))
+    if mode not in _POOLINGS:
+        raise UserError(f"{path} asks for {mode!r}. Only mean and CLS pooling are supported.")
+    return _POOLINGS[mode]
 
 
 def _input_scale(config: dict[str, Any], folder: pathlib.Path) -> InputScale:
@@ -132,11 +194,15 @@ def _input_scale(config: dict[str, Any], folder: pathlib.Path) -> InputScale:
     return InputScale(*(tuple(x.tolist()) for x in scale))
 
 
-def _check_shapes(module: Backbone, params: PyTree, path: pathlib.Path) -> None:
+def _check_shapes(module: Backbone | bert.Bert, params: PyTree, path: pathlib.Path) -> None:
     """Refuses weights of other sizes than the config gives, such as a wide ResNet's."""
-    images = jax.ShapeDtypeStruct((1, 2 * module.stride, 2 * module.stride, 3), np.float32)
+    inputs: PyTree
+    if isinstance(module, bert.Bert):
+        inputs = dict.fromkeys(("input_ids", "attention_mask"), np.ones((1, 1), np.int32))
+    else:
+        inputs = jax.ShapeDtypeStruct((1, 2 * module.stride, 2 * module.stride, 3), np.float32)
     try:
-        jax.eval_shape(module.apply, {"params": params}, images)
+        jax.eval_shape(module.apply, {"params": params}, inputs)
     except (flax.errors.FlaxError, ValueError, TypeError) as error:
         raise _misfit(path, reason(error)) from error
 
@@ -146,6 +212,13 @@ def _read_json(path: pathlib.Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise UserError(f"{path} is damaged ({reason(error)}). Copy it again.") from error
+
+
+def _not_for_images(name: str) -> UserError:
+    return UserError(
+        f"{name} is a text encoder, and runs, commands and Classifier take an image network, such "
+        f"as {' or '.join(hub.PUBLISHED)}. For text, use tsa_jax.models.load_pretrained in Python."
+    )
 
 
 def _misfit(path: pathlib.Path, cause: str) -> UserError:
