@@ -1,4 +1,4 @@
-"""Times the MAML and supervised steps against PyTorch, and TSA's against MAML's.
+"""Times the MAML, LoRA and supervised steps against PyTorch, and TSA's against MAML's.
 
     python -m experiments.benchmark_speed
     python -m experiments.benchmark_speed --settings=1shot --contenders=ours:cpu,ours:plain_vmap
@@ -22,6 +22,7 @@ import numpy as np
 from absl import app, flags, logging
 
 from experiments.benchmarks.peers import workers
+from experiments.benchmarks.peers.lora.problem import Lora
 from experiments.benchmarks.peers.problem import Problem
 from experiments.benchmarks.peers.supervised.problem import Supervised
 
@@ -29,7 +30,7 @@ from experiments.benchmarks.peers.supervised.problem import Supervised
 class Setting(NamedTuple):
     """A problem, the steps in one turn of ours and of a peer, and the timed turns."""
 
-    problem: Problem | Supervised
+    problem: Problem | Supervised | Lora
     our_steps: int
     peer_steps: int
     rounds: int
@@ -41,6 +42,7 @@ SETTINGS = {
     "84px": Setting(Problem(shots=1, size=84, flatten=True), 2, 1, 3),
     "supervised": Setting(Supervised(filters=32, widening=2), 4, 4, 5),
     "supervised_flat": Setting(Supervised(filters=32, widening=1), 10, 10, 5),
+    "lora": Setting(Lora(), 1, 1, 5),
 }
 TORCH = [f"torch:{v}" for v in ("higher", "autograd", "channels_last", "func", "task_threads")]
 OURS = [f"ours:{v}" for v in ("auto", "cpu")]
@@ -48,6 +50,7 @@ OURS += [f"ours:{v}{mapped}" for v in ("plain", "pooled", "products") for mapped
 _WAYS = ("channels_last", "task_threads", "compile")
 SUPERVISED = ["ours:auto", *(f"torch:{v}" for v in _WAYS)]
 BFLOAT16 = ["ours:bfloat16", *(f"torch:{v}_bfloat16" for v in _WAYS)]
+LORA = ["ours:auto", *(f"torch:{v}" for v in ("autograd", "func", "task_threads"))]
 TEXTBOOK = "jax:textbook"
 TOLERANCE = 1e-8
 _SETTLE_SECONDS = 0.1  # Thread pools spin for a while after their work ends.
@@ -57,6 +60,7 @@ _CONTENDERS = flags.DEFINE_list(
     "contenders",
     None,
     f"For MAML, any of {', '.join([*OURS, *TORCH, TEXTBOOK])}, and tsa:mN for TSA with N clusters. "
+    f"For LoRA, any of {', '.join(LORA)}. "
     f"For a supervised step, any of {', '.join([*SUPERVISED, *BFLOAT16])}. By default ours:auto "
     f"and PyTorch in float32; and for 1shot also tsa:m3, tsa:m11 and {TEXTBOOK}.",
 )
@@ -72,6 +76,8 @@ def contenders(setting: str) -> list[str]:
         return [name for name in dict.fromkeys(_CONTENDERS.value) if _takes_part(name, setting)]
     if isinstance(SETTINGS[setting].problem, Supervised):
         return SUPERVISED
+    if setting == "lora":
+        return LORA
     if setting == "1shot":
         return ["ours:auto", "tsa:m3", "tsa:m11", *TORCH, TEXTBOOK]
     return ["ours:auto", *TORCH]
@@ -80,10 +86,12 @@ def contenders(setting: str) -> list[str]:
 def _takes_part(name: str, setting: str) -> bool:
     if isinstance(SETTINGS[setting].problem, Supervised):
         return name in SUPERVISED + BFLOAT16
+    if setting == "lora":
+        return name in LORA
     return name in [*OURS, *TORCH, TEXTBOOK] or bool(re.fullmatch(r"tsa:m[1-9]\d*", name))
 
 
-def check(problem: Problem | Supervised, names: list[str]) -> float:
+def check(problem: Problem | Supervised | Lora, names: list[str]) -> float:
     """The largest relative difference between the contenders' float64 meta-gradients."""
     episodes = problem.episodes(1, np.float64)[0]
     with concurrent.futures.ProcessPoolExecutor(1, workers.CONTEXT) as pool:
@@ -101,7 +109,7 @@ def check(problem: Problem | Supervised, names: list[str]) -> float:
 
 def check_all(settings: list[str]) -> None:
     """Checks each network once, on small episodes. TSA's step is MAML's after routing."""
-    small: dict[Problem | Supervised, dict[str, None]] = {}
+    small: dict[Problem | Supervised | Lora, dict[str, None]] = {}
     for setting in settings:
         problem = SETTINGS[setting].problem.small()
         names = [name for name in contenders(setting) if not name.startswith("tsa")]
@@ -188,8 +196,10 @@ def show(name: str, flops: float, rate: float, rows: list[dict[str, Any]]) -> No
         )
 
 
-def _versions(names: set[str]) -> list[str]:
+def _versions(names: set[str], settings: list[str]) -> list[str]:
     needed = ["torch"] * any(name.startswith("torch") for name in names)
+    if needed and "lora" in settings:
+        needed += ["transformers", "peft"]
     needed += ["higher"] * ("torch:higher" in names)
     try:
         return [f"{package} {importlib.metadata.version(package)}" for package in needed]
@@ -210,7 +220,7 @@ def main(argv: list[str]) -> None:
     settings = [setting for setting in _SETTINGS.value if contenders(setting)]
     if _OUTPUT.value and not pathlib.Path(_OUTPUT.value).parent.is_dir():
         raise app.UsageError(f"The folder of --output={_OUTPUT.value} does not exist.")
-    versions = _versions(names)
+    versions = _versions(names, settings)
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share a GPU.
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
     with tempfile.TemporaryDirectory() as cache:

@@ -1,0 +1,1 @@
+"""The contenders for one second-order MAML step on low-rank adapters."""
