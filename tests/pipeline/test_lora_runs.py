@@ -61,9 +61,10 @@ def test_the_prototype_loss_classifies_each_example_without_itself():
     rng = np.random.default_rng(0)
     features, labels = rng.normal(size=(9, 5)), np.array([0, 0, 1, 1, 1, 2, 2, 0, 2])
     rows, losses = features / np.linalg.norm(features, axis=1, keepdims=True), []
+    rows = (rows - rows.mean(0)) / np.linalg.norm(rows - rows.mean(0), axis=1, keepdims=True)
     for i, row in enumerate(rows):
         means = np.stack([rows[(labels == c) & (np.arange(9) != i)].mean(0) for c in range(3)])
-        logits = 15 * means @ row / np.linalg.norm(means, axis=1)
+        logits = 10 * means @ row / np.linalg.norm(means, axis=1)
         losses.append(np.log(np.exp(logits).sum()) - logits[labels[i]])
     assert prototype_loss(features, np.eye(3)[labels]) == pytest.approx(np.mean(losses), rel=1e-4)
 

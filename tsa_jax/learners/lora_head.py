@@ -21,7 +21,7 @@ from tsa_jax.models.pretrained.features import TOKENS, Features
 TUNED = "tuned"
 """The name of the adapted blocks' output. Inputs may have it in place of their `TOKENS`."""
 
-SHARPNESS = 15.0  # What cosines are multiplied by, in training and in answers.
+_SHARPNESS = 10.0  # What cosines are multiplied by, in training and in answers.
 _BATCH = 16  # The images in the adapted blocks at once, when there is no gradient to take.
 
 
@@ -45,13 +45,15 @@ def prototype_loss(features: jax.Array, targets: jax.Array) -> jax.Array:
     """The cross-entropy of classifying each example by the class means of all the others.
 
     This is the loss of Prototypical Networks with cosines, in which every example is both support
-    and query. `targets` are one-hot, and each class needs two examples or more.
+    and query. Features are centred on their mean, so that what all images share does not hide their
+    differences. `targets` are one-hot, and each class needs two examples or more.
     """
     rows = unit_length(features)
+    rows = unit_length(rows - rows.mean(0))
     sums = targets.T @ rows
     own = jnp.sum(rows * unit_length(targets @ sums - rows), 1, keepdims=True)
     cosines = jnp.where(targets > 0, own, rows @ unit_length(sums).T)
-    return cross_entropy(SHARPNESS * cosines, targets)
+    return cross_entropy(_SHARPNESS * cosines, targets)
 
 
 def with_lora(learner: Learner, blocks: Model, whiten: Model) -> Learner:
@@ -103,7 +105,7 @@ def with_lora(learner: Learner, blocks: Model, whiten: Model) -> Learner:
         params, (theirs, head) = adapted
         logits = outputs_on(learner, theirs, Padded(frozen_features(inputs), None, mask))
         cosines = frozen_head.compare(head, tuned(params, fill(inputs, mask))).cosines
-        mixed = (1 - params.share) * logits + params.share * SHARPNESS * cosines
+        mixed = (1 - params.share) * logits + params.share * _SHARPNESS * cosines
         return mask_logits(mixed, head.statistics.counts > 0)
 
     return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)

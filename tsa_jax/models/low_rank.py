@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tsa_jax.core import formulations
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Array, PyTree
+from tsa_jax.models.cpu.thin_product import thin_product
 from tsa_jax.models.model import Constant, Model, as_model, own_weights
 from tsa_jax.models.partition import Pattern, by_name, map_by_name, matching
 
@@ -118,7 +120,8 @@ class _FrozenNetwork:
         def beside(name: str, layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
             added.add(name)
             (a, b), y = factors[name], layer(x)
-            return y + (x @ a @ b).astype(y.dtype)
+            product = thin_product if formulations.current() == "cpu" else jnp.matmul
+            return y + product(x @ a, b).astype(y.dtype)
 
         with _dense_layers(dense, beside):
             result = run(merged)
