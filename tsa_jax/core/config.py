@@ -153,7 +153,7 @@ class PretrainedSettings:
         0, "The last blocks that get low-rank adapters (LoRA); by default 3.", NETWORK, most=100)
     lora_rank: int = setting(4, "The rank of those adapters.", NETWORK, least=1, most=4096)
     lora_steps: int = setting(
-        200, "Their training steps, each on 20 images of every cluster.", least=1, most=_MOST_STEPS)
+        150, "Their training steps, each on 20 images of every cluster.", least=1, most=_MOST_STEPS)
     adapter_rank: int = setting(
         16, "Directions that an adapter shrinks in each view.", NETWORK, least=1, most=4096)
     images_per_class: int = setting(0, "Embed at most this many of a class; 0 is all.", _TASKS)
