@@ -12,6 +12,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_the_readme_example_runs_and_improves_on_maml_given_equal_steps():
     (code,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     names = {"__name__": __name__}

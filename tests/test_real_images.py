@@ -7,6 +7,8 @@ import pytest
 
 import tsa_jax
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.optimized
 def test_predict_labels_unseen_traffic_signs_as_well_as_evaluation_says(real_data, tmp_path):

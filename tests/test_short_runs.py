@@ -18,7 +18,7 @@ from tsa_jax.cli.main import main
 from tsa_jax.io import metrics_log
 from tsa_jax.io.results import read_results
 
-pytestmark = pytest.mark.usefixtures("small_blocks")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("small_blocks")]
 STORED = short_runs.STORED / "fe28fd3"
 SCORES = json.loads((STORED / "scores.json").read_text())
 

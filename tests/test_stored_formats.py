@@ -19,6 +19,7 @@ from tsa_jax.report.summary import summarize
 SAMPLES = pathlib.Path(__file__).parent / "stored" / "v1"
 
 
+@pytest.mark.slow
 def test_a_stored_run_resumes_from_its_checkpoints_to_its_stored_results(tmp_path):
     expected = results.read_results(SAMPLES / "run")
     run = shutil.copytree(SAMPLES / "run", tmp_path / "run")
@@ -89,6 +90,7 @@ def test_a_stored_image_run_scores_and_predicts_as_it_did(patterns, tmp_path):
     np.testing.assert_allclose(found.probabilities, expected["probabilities"], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_half_done_run_resumes_with_its_command_after_the_presets_change(
     patterns, tmp_path, monkeypatch, capsys
 ):

@@ -14,6 +14,8 @@ from tsa_jax import learners, signatures
 from tsa_jax.core.distributions import Predictive
 from tsa_jax.models import MLP, ConvNet
 
+pytestmark = pytest.mark.slow
+
 every_way = pytest.mark.parametrize("way", ["pmap", "checked", "unchecked"])
 MSE = tsa_jax.mean_squared_error
 CENTRES = np.float32([1, 10])

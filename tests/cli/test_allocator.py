@@ -7,11 +7,14 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.skipif(
-    platform.libc_ver()[0] != "glibc"
-    or not pathlib.Path("/sys/kernel/mm/transparent_hugepage").exists(),
-    reason="The allocator is tuned only with glibc, and this needs a kernel with huge pages.",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        platform.libc_ver()[0] != "glibc"
+        or not pathlib.Path("/sys/kernel/mm/transparent_hugepage").exists(),
+        reason="The allocator is tuned only with glibc, and this needs a kernel with huge pages.",
+    ),
+]
 
 # Reports the memory that tuning took, and the mapping that holds a later array of 64 MB.
 SCRIPT = """

@@ -63,6 +63,7 @@ def outlines(calls):
     return {re.sub(r"0x\w+", "", str(trace(fn)(*rows))) for (fn, _), rows in distinct.items()}
 
 
+@pytest.mark.slow
 def test_the_programs_are_those_that_training_runs(images, tmp_path, monkeypatch):
     ran, call = [], parallel.Program.__call__
 
@@ -104,7 +105,7 @@ def test_it_reports_each_program_and_writes_nothing_else(tmp_path, monkeypatch, 
 def test_every_phase_lowers_for_a_tpu_with_the_most_clusters_that_it_could_have(
     images, monkeypatch
 ):
-    monkeypatch.setattr("tsa_jax.training.feed._held", {})
+    monkeypatch.setattr("tsa_jax.training.feed._resident_splits", {})
     settings = IMAGES | {"dataset": images, "clusters": "auto", "meta_batch": 3, "control": True}
     with target.targeting("tpu"):
         where = slices.open_slice("v5e:2x4", lower_only=True)
@@ -167,7 +168,9 @@ def test_what_the_compiler_refuses_is_reported(slice_of_cpus, tmp_path, monkeypa
 
 def test_resident_data_counts_against_a_devices_memory():
     where, figures = slices.Slice("", "tpu", None, 100), {"argument_bytes": 50, "memory_bytes": 70}
-    verdicts = [compiling._judged(where, figures | {"resident_bytes": x})["fits"] for x in (30, 31)]
+    verdicts = [
+        compiling._with_verdict(where, figures | {"resident_bytes": x})["fits"] for x in (30, 31)
+    ]
     assert verdicts == [True, False]
 
 

@@ -14,6 +14,8 @@ from safetensors.numpy import load_file
 
 from experiments.benchmarks import processes
 
+pytestmark = pytest.mark.slow
+
 # Neither 5 tasks a step, 7 episodes nor 19 clustered tasks divide among 2 or 4 devices.
 REGRESSION = (
     "--hidden=8 --inner_steps=1 --steps=40 --cluster_steps=40 --meta_batch=5 --clusters=3 "

@@ -69,6 +69,7 @@ def trained():
 @pytest.mark.parametrize(
     "signature", [signatures.magnitude(MAML), signatures.weights(linear_maml(steps=1))]
 )
+@pytest.mark.slow
 def test_another_signature_of_the_same_size_is_refused(trained, use, signature):
     with pytest.raises(UserError, match="not the one that these centroids were computed from"):
         use(learners.route_by_centroid(signature), trained)

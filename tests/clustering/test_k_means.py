@@ -54,6 +54,7 @@ def test_overlapping_blocks_count_each_row_once(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_rows_that_are_passed_over_keep_the_right_label_through_a_long_drift(seed):
     points = np.random.default_rng(seed).random((3000, 2), np.float32)
     start = points[np.argsort(points.sum(axis=1))[:K]]  # All in one corner.
@@ -117,6 +118,7 @@ def sharded(devices, rows, points, **options):
     [(2, 51, {}), (8, 16, {}), (3, 40, {"init": np.full((K, D), 9.0)})],
     ids=["two", "one-device-all-padding", "refilling"],
 )
+@pytest.mark.slow
 def test_sharded_points_give_the_one_device_result(devices, rows, options):
     points, _ = blobs(spread=3)
     one, many = kmeans(KEY, points, K, **options), sharded(devices, rows, points, **options)

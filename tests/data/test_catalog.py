@@ -49,6 +49,7 @@ def test_missing_data_says_which_files_to_put_where(tmp_path, name, message):
         load_dataset(name, data_dir=tmp_path)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_reader_libraries():
     heavy = ["PIL", "pooch", "h5py", "tensorflow_datasets"]
     code = f"import sys, tsa_jax.data; print([name for name in {heavy} if name in sys.modules])"

@@ -285,6 +285,7 @@ def test_unsplit_folders_are_split_and_leftovers_reported(tmp_path, caplog):
         assert all(name in caplog.text for name in extras)
 
 
+@pytest.mark.slow
 def test_real_traffic_signs(real_data):
     (dataset,) = load_dataset("traffic_signs", data_dir=real_data)
     assert [dataset.size(split) for split in SPLITS] == [25 * 120, 8 * 120, 10 * 120]

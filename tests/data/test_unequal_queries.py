@@ -54,6 +54,7 @@ def test_padded_classes_get_no_queries_and_features_follow_their_images():
     np.testing.assert_array_equal(numbers, tags(query.inputs)[1])
 
 
+@pytest.mark.slow
 def test_train_and_evaluate_score_and_record_the_same_unequal_episodes(tmp_path):
     noise = np.random.default_rng(0).integers(0, 255, (400, 4, 4, 3), np.uint8)
     data = {"dataset": tsa_jax.data.dataset_from_arrays(noise, np.arange(400) % 20)}

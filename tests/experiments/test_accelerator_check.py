@@ -37,6 +37,7 @@ def timed(folder):
         ("os._exit(9)", 1, "unfinished"),
     ],
 )
+@pytest.mark.slow
 def test_the_file_is_written_whatever_a_part_does(tmp_path, monkeypatch, second, status, verdict):
     (tmp_path / "toy.py").write_text(STAGES)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))

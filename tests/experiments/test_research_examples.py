@@ -2,9 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 
 from experiments.examples import navigation, sweep
 from tsa_jax import estimate
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_meta_trained_policy_gains_more_from_one_step():

@@ -31,6 +31,7 @@ def built(tmp_path_factory):
     return folder / "traffic_signs.zip"
 
 
+@pytest.mark.slow
 def test_the_subset_is_a_dataset_of_evenly_spaced_images(built):
     (signs,) = load_dataset(str(built), image_size=32)
     assert [len(signs.classes(split)) for split in ("train", "val", "test")] == [25, 8, 10]

@@ -10,6 +10,8 @@ from experiments import emulated_bucket
 from tsa_jax import UserError, run
 from tsa_jax.io import files
 
+pytestmark = pytest.mark.slow
+
 
 def test_everything_that_needs_a_bucket(tmp_path):
     if why := emulated_bucket.obstacle():

@@ -17,6 +17,7 @@ OTHERS = ["reptile", "matching_net", "protonet", "meta_lstm", "hsml", "mmaml", "
 
 @pytest.mark.parametrize("method", [*OTHERS, "anil", "meta_sgd"])
 @pytest.mark.parametrize("preset", ["paper", "fast"])
+@pytest.mark.slow
 def test_settings_build_an_image_classifier(method, preset):
     pixels = np.random.default_rng(0).integers(0, 256, (300, 32, 32, 3), np.uint8)
     data = dataset_from_arrays(pixels, np.arange(300) % 30)
@@ -33,6 +34,7 @@ def test_settings_build_an_image_classifier(method, preset):
 
 
 @pytest.mark.parametrize("method", [name for name in OTHERS if name != "protonet"])
+@pytest.mark.slow
 def test_learns_regression(method):
     given = {"method": method, "hidden": (16, 16), "inner_steps": 3, "inner_lr": 0.005}
     plan, _ = presets.resolve(given)

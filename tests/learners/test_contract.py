@@ -75,6 +75,7 @@ def test_shapes_under_jit(name):
 
 
 @with_regressors
+@pytest.mark.slow
 def test_vmap_inside_pmap_equals_one_task_at_a_time(name):
     run, compiled = one_task(name)
     tasks = blobs(4, seed=1)
@@ -88,6 +89,7 @@ def test_vmap_inside_pmap_equals_one_task_at_a_time(name):
 
 @with_regressors
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.slow
 def test_shard_map_equals_one_task_at_a_time(name, check_vma):
     """An outer step and the predictions. With `check_vma=False` this is what `pmap` runs."""
     learner, tasks, params = build(name), blobs(4, seed=1), start(name)
@@ -149,6 +151,7 @@ def test_checkpoint_round_trip(name, tmp_path):
 
 
 @with_regressors
+@pytest.mark.slow
 def test_learns_to_ignore_noisy_inputs(name):
     learner, steps = build(name), 600
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, steps))
@@ -210,12 +213,14 @@ def test_padding_pytrees_and_integer_labels_change_nothing(name):
     [(name, "transductive") for name in KINDS]
     + [(name, "support_plus_one") for name in ("maml", "mmaml", "protonet", "proto_maml")],
 )
+@pytest.mark.slow
 def test_padding_changes_no_prediction_in_the_other_modes(name, mode):
     run, task = answers(name, mode), awkward()
     assert_close(run(task)[task.query.mask], run(TASK), 2e-4)
 
 
 @every_regressor
+@pytest.mark.slow
 def test_a_regressor_is_inductive_and_takes_padding_and_pytrees(name):
     run, task = one_task(name)[1], awkward()
     task = Task(
@@ -232,6 +237,7 @@ def test_a_regressor_is_inductive_and_takes_padding_and_pytrees(name):
 
 
 @pytest.mark.parametrize("name", [*KINDS, *REGRESSORS])
+@pytest.mark.slow
 def test_dropout_is_on_in_training_and_off_in_prediction(name):
     learner = build(name, DROPPING)
 
@@ -255,6 +261,7 @@ def test_parameters_do_not_depend_on_mode_shots_or_steps(name):
 
 
 @pytest.mark.parametrize("name", [name for name in LEARNERS if name not in WITHOUT_INNER_LOOP])
+@pytest.mark.slow
 def test_test_steps_may_be_traced(name):
     def fit(params, steps):
         learner = build(name, test_steps=steps)
@@ -275,6 +282,7 @@ def test_test_steps_may_be_traced(name):
 
 
 @with_regressors
+@pytest.mark.slow
 def test_finite_on_constant_images(name):
     learner = build(name, IMAGES)
 

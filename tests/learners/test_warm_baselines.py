@@ -37,6 +37,7 @@ def first_step(method):
 
 
 @pytest.mark.parametrize("method", OWN)
+@pytest.mark.slow
 def test_the_first_loss_is_mamls_and_the_methods_own_part_learns(method):
     ((loss, metrics), grads), ((expected, _), _) = first_step(method), first_step("maml")
     assert_close(metrics.get("task_loss", loss), expected)

@@ -67,6 +67,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_a_transform_changes_no_loss_or_gradient_with_or_without_padding(name):
     build, transform = CASES[name]
     plain, transformed = (

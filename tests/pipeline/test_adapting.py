@@ -18,6 +18,8 @@ from tsa_jax.pipeline.pretrained import adapter_recipe
 from tsa_jax.report import write_report
 from tsa_jax.report.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"network": CHECKPOINT, "image_size": 8, "ways": 3, "shots": 1, "queries": 3}
 SMALL |= {"adapter_rank": 2, "clusters": 2, "cluster_tasks": 24, "inner_steps": 1, "meta_batch": 8}
 SMALL |= {"cluster_steps": 10, "validations": 2, "checkpoint_every": 5}

@@ -182,6 +182,7 @@ def test_evaluate_scores_a_network_with_no_run(root, tmp_path, monkeypatch, caps
     assert results["confidence"] == pytest.approx((clean["confidence"] + noise["confidence"]) / 2)
 
 
+@pytest.mark.slow
 def test_real_birds_are_told_apart_and_from_a_flower(pretrained, real_data, tmp_path):
     pretrained("dinov2_small")
     zipfile.ZipFile(real_data / "bird_photos.zip").extractall(tmp_path)

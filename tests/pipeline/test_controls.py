@@ -17,6 +17,8 @@ from tsa_jax.report.summary import summarize
 from tsa_jax.training import loop, optimizers
 from tsa_jax.training.feed import Feed
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"image_size": 8, "filters": 4, "depth": 2, "ways": 3, "shots": 2, "queries": 2}
 SETTINGS |= {"warm_steps": 2, "steps": 0, "cluster_warm_steps": 6, "cluster_steps": 2}
 SETTINGS |= {"clusters": 2, "cluster_tasks": 20, "signature": "moments", "inner_steps": 0}

@@ -7,6 +7,8 @@ from tsa_jax.cli.main import main
 from tsa_jax.io.workdir import Workdir
 from tsa_jax.pipeline import duration, run
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"hidden": 4, "inner_steps": 1, "meta_batch": 8, "clusters": 2, "cluster_tasks": 40}
 SMALL |= {"dataset": "regression", "control": True}
 

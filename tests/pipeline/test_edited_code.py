@@ -19,6 +19,8 @@ from tsa_jax.io import model_file
 from tsa_jax.pipeline import diagnostics, presets, probes, trained
 from tsa_jax.report import curve_plots
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"method": "r2d2", "steps": 2, "episodes": 2, "val_episodes": 2, "validations": 1}
 NETWORK = """
 import flax.linen as nn

@@ -74,6 +74,7 @@ def test_the_working_set_is_what_a_gradient_must_keep():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on ulimit -v")
+@pytest.mark.slow
 def test_a_cap_on_the_address_space_counts(tmp_path):
     script = 'ulimit -v 6000000; exec "$0" -m tsa_jax train --cpu_devices=1 "$@"'
     flags = [f"--workdir={tmp_path / 'run'}", "--hidden=14000,14000", "--method=maml"]

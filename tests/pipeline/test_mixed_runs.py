@@ -11,6 +11,8 @@ from tsa_jax.pipeline import diagnostics, exporting, presets
 from tsa_jax.pipeline.plan import Fitted
 from tsa_jax.report.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"method": "tsa_alpaca", "dataset": "regression2", "hidden": (16,), "clusters": 6}
 SETTINGS |= {"steps": 50, "cluster_steps": 600, "outer_lr": 0.03, "meta_batch": 8}
 SETTINGS |= {"cluster_tasks": 100, "episodes": 40, "val_episodes": 100, "validations": 1}

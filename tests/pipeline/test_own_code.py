@@ -15,6 +15,8 @@ from tsa_jax import UserError
 from tsa_jax.cli.main import main
 from tsa_jax.io import checkpoints, metrics_log
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = pathlib.Path(tokens.__file__).parent
 SMALL = {"clusters": 2, "cluster_tasks": 20, "validations": 1, "control": True, "inner_steps": 1}
 

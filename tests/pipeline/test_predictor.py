@@ -10,6 +10,8 @@ from tests.toys import class_image, write_classes
 from tsa_jax.cli.main import main
 from tsa_jax.pipeline.scoring import run_evaluation
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"image_size": 8, "filters": 8, "depth": 2, "ways": 3, "shots": 2, "queries": 2}
 SETTINGS |= {"warm_steps": 30, "steps": 2, "cluster_steps": 0, "inner_steps": 1, "clusters": 2}
 SETTINGS |= {"cluster_tasks": 19, "episodes": 8, "validations": 1, "task_chunk": 1}

@@ -107,6 +107,7 @@ def test_a_control_is_the_default_only_for_the_demo():
 
 @pytest.mark.parametrize("preset", ["fast", "paper"])
 @pytest.mark.parametrize("method", [m for m in METHODS if m.startswith("tsa_")])
+@pytest.mark.slow
 def test_tsa_over_every_base_has_a_signature_and_a_step(data, method, preset):
     plan = plan_for([data], method=method, preset=preset, depth=2, dtype="bfloat16")
     base, support = plan.base, plan.problem.blank_support()

@@ -18,6 +18,8 @@ from tsa_jax.io import metrics_log
 from tsa_jax.pipeline.scoring import run_evaluation
 from tsa_jax.report.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"hidden": (8,), "inner_steps": 1, "steps": 20, "cluster_steps": 20, "clusters": 3}
 SETTINGS |= {"cluster_tasks": 19, "episodes": 10, "val_episodes": 5, "validations": 2}
 

@@ -19,6 +19,8 @@ from tsa_jax.report import curve_plots
 from tsa_jax.report.runs import load_runs
 from tsa_jax.report.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {"method": "protonet", "filters": 2, "depth": 1, "shots": 1, "queries": 2, "steps": 4}
 SETTINGS |= {"episodes": 6, "val_episodes": 6, "validations": 1, "meta_batch": 2, "image_size": 4}
 

@@ -27,6 +27,8 @@ from tsa_jax.pipeline.scoring import run_evaluation
 from tsa_jax.pipeline.trained import open_for_scoring
 from tsa_jax.report.summary import summarize
 
+pytestmark = pytest.mark.slow
+
 STORED = pathlib.Path(__file__).parents[1] / "stored" / "tables_v1"
 NAMES = ["=1+1", "<b>$x$", *(f"shop {i}" for i in range(2, 32))]
 SETTINGS = {"task_column": "shop", "target_column": "sales", "ignore_columns": "truth"}

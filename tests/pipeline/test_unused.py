@@ -157,6 +157,7 @@ def test_the_commands_of_the_kept_results_are_accepted(images):
 
 
 @pytest.mark.parametrize("method", sorted(set(METHODS) - {"protonet"}))
+@pytest.mark.slow
 def test_no_setting_that_is_called_unused_changes_the_learner(method):
     def program(**settings):
         plan, data = presets.resolve({"method": method, "hidden": 2, **settings})

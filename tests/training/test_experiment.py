@@ -107,6 +107,7 @@ def products_in_bfloat16():
         yield
 
 
+@pytest.mark.slow
 def test_rounded_products_resume_and_real_differences_do_not(tmp_path):
     tasks, same = RegressionTasks(), curve_update(0.004, 3e-3)
     params = tsa_jax.initialize(learners.maml(MLP((16,), 1), tsa_jax.mean_squared_error), tasks)

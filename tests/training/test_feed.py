@@ -135,7 +135,7 @@ def upload_split(tasks, split):
 
 def test_a_split_is_uploaded_once_for_all_sources_and_freed_with_its_dataset(monkeypatch):
     monkeypatch.setenv("TSA_JAX_FEED", "resident")
-    monkeypatch.setattr(feed, "_held", {})
+    monkeypatch.setattr(feed, "_resident_splits", {})
     uploads, upload = [], parallel.upload
     monkeypatch.setattr(parallel, "upload", lambda x: uploads.append(x.shape) or upload(x))
     dataset = dataclasses.replace(DATASETS[0])
@@ -146,10 +146,10 @@ def test_a_split_is_uploaded_once_for_all_sources_and_freed_with_its_dataset(mon
         upload_split(ImageTasks(dataset, **SHAPE), split)
     assert len(uploads) == 3
     upload_split(*SOURCES["test"])
-    assert [key[1][0] for key in feed._held] == ["test", "train", "test"]
+    assert [key[1][0] for key in feed._resident_splits] == ["test", "train", "test"]
     del dataset
     gc.collect()
-    assert len(feed._held) == 1
+    assert len(feed._resident_splits) == 1
 
 
 def test_an_unknown_mode_is_refused(monkeypatch):

@@ -98,7 +98,7 @@ def test_half_an_entry_in_the_compilation_cache_is_dropped(tmp_path):
     for key in ("whole", "half"):
         cache.put(key, b"program")
     (tmp_path / "half-atime").unlink()
-    startup._drop_half_entries(tmp_path)
+    startup._drop_incomplete_entries(tmp_path)
     cache.put("next", b"program")
     assert [cache.get(key) for key in ("whole", "half", "next")] == [b"program", None, b"program"]
 
