@@ -3,6 +3,7 @@
 Arrays that enter or leave a pmapped function have a first axis of this host's devices.
 """
 
+import functools
 import pickle
 import weakref
 from collections.abc import Callable, Hashable
@@ -146,11 +147,12 @@ def upload(tree: PyTree) -> PyTree:
 
 def place(tree: PyTree) -> PyTree:
     """Replicas with buffers of their own, which may be donated, laid out as `pmap` returns them."""
-    return Program(_same)(replicate(tree))
+    return _copying_program()(replicate(tree))
 
 
-def _same(values: PyTree) -> PyTree:
-    return values
+@functools.cache
+def _copying_program() -> Program:
+    return Program(lambda values: values)
 
 
 def first(tree: PyTree) -> PyTree:
