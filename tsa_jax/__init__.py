@@ -16,7 +16,8 @@ from tsa_jax.core.types import Adapted, Batch, Clustered, Learner, Padded, Task,
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.models.grafting import graft
 from tsa_jax.pipeline.exporting import save
-from tsa_jax.pipeline.predictor import Predictor, load
+from tsa_jax.pipeline.loading import load
+from tsa_jax.pipeline.predictor import Predictor
 from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.pipeline.run import run
 from tsa_jax.pipeline.scoring import score

@@ -124,7 +124,9 @@ def trained_domains(path: str) -> dict[str, Any]:
             return np.asarray(logits(params, fewer, held_out.inputs))
 
         raw = np.asarray(logits(params, support, inputs))
-        scale = cross_validation.logit_scale(test, support.targets.argmax(1))
+        labels = support.targets.argmax(1)
+        rows, held_out = cross_validation.held_out_logits(test, labels)
+        scale = cross_validation.scale_for(held_out, labels[rows])
         before = special.softmax(raw, 1).max(1).mean()
         return special.softmax(scale * raw, 1), {"uncalibrated": before}
 

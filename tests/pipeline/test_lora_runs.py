@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import jax
 import numpy as np
@@ -9,16 +10,20 @@ import pytest
 
 import tsa_jax
 from tests.frozen_toys import CHECKPOINT, STORED, labelling, write_checkpoint, write_domain
-from tsa_jax import UserError
+from tsa_jax import Batch, UserError
 from tsa_jax.data.images.unequal_queries import UnequalQueries
 from tsa_jax.io.model_file import read_model
 from tsa_jax.learners import fallback
 from tsa_jax.learners.lora_head import prototype_loss
 from tsa_jax.pipeline import exporting, presets, scoring, trained
-from tsa_jax.pipeline.pretrained import lora_phase
+from tsa_jax.pipeline.pretrained import lora_phase, predict_scoring, tuning
+from tsa_jax.pipeline.pretrained.run_tuning import RunTuner
 from tsa_jax.report import write_report
+from tsa_jax.report.summary import summarize
 from tsa_jax.training.evaluation import measure
 from tsa_jax.training.inference import answer
+
+pytestmark = pytest.mark.slow
 
 TASKS = {"ways": 3, "shots": 1, "queries": 3, "episodes": 24, "val_episodes": 24}
 BUDGET = {"cluster_tasks": 24, "cluster_steps": 0, "lora_steps": 40, "checkpoint_every": 20}
@@ -123,10 +128,48 @@ def test_scoring_from_cached_outputs_gives_the_logits_of_running_the_blocks(run,
 def test_an_export_labels_images_and_the_report_draws_the_phase(run, tmp_path):
     exporting.export(run[0], tmp_path / "model")
     model = tsa_jax.load(tmp_path / "model", network=CHECKPOINT)
-    found = model.predict(*labelling("green"))
-    assert found.labels == ["c50", "c51", "c52"] and found.cluster is not None
+    support, queries = labelling("green")
+    found = model.predict(support, queries, adapt=False)
+    encode = RunTuner(model, None).encode
+    known = Batch(encode(np.concatenate(list(support.values()))), np.eye(3).repeat(2, 0))
+    expected = jax.jit(partial(answer, model.learner))(
+        model.params, jax.random.key(0), known, encode(np.stack(queries))
+    )
+    assert found.cluster == expected.cluster
+    np.testing.assert_array_equal(found.probabilities.argsort(1), expected.outputs.argsort(1))
     write_report([run[0]], tmp_path / "report.html")
     assert "LoRA inside the network" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_steps_start_from_the_clusters_adapter_or_from_the_frozen_network(run, monkeypatch, caplog):
+    model, starts, train = tsa_jax.load(run[0]), [], tuning.train_adapters
+
+    def watched(blocks, each, *args, **options):
+        starts.append(each[0])
+        return train(blocks, each, *args, **options)
+
+    monkeypatch.setattr(tuning, "train_adapters", watched)
+    near = model.predict(*labelling("green"), adapt=True)
+    own = fallback.learned_parts(model.params)[near.cluster].lora
+    jax.tree.map(np.testing.assert_array_equal, starts[0], own)
+    assert "25 gradient steps" in caplog.text
+    assert model.predict(*labelling("blue"), adapt=True).cluster is None
+    assert not any(factors["b"].any() for factors in starts[1].values())
+
+
+def test_evaluate_scores_what_predict_does_beside_the_model_as_trained(run):
+    results = predict_scoring.score_run(run[0], {"episodes": 3}, "test", False)
+    # With one example a class and no steps, predict has nothing to add.
+    assert results["per_episode"] == pytest.approx(run[1]["per_episode"][:6])
+    assert results["baselines"]["as_trained"]["per_episode"] == run[1]["per_episode"][:6]
+    assert "as predict" in summarize(results)
+
+
+def test_timing_a_run_embeds_none_of_its_images(domains, tmp_path, monkeypatch):
+    monkeypatch.setenv("TSA_JAX_CACHE", str(tmp_path / "cache"))
+    found = tsa_jax.run(tmp_path / "run", dataset=domains[:2], dry_run=True, **SMALL)
+    assert min(found["estimated_seconds"][phase] for phase in ("embedding", "tsa_lora")) > 0
+    assert not (tmp_path / "cache" / "features").exists()
 
 
 def test_a_run_stopped_inside_the_lora_phase_resumes_to_the_same_model(run, domains, tmp_path):

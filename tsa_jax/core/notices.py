@@ -37,6 +37,17 @@ def each_notice_once() -> Iterator[None]:
         _log.removeFilter(once)
 
 
+@contextlib.contextmanager
+def hidden() -> Iterator[None]:
+    """Drops all notices, while the library itself stands in for a user."""
+    level = _log.level
+    _log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        _log.setLevel(level)
+
+
 def some(names: Iterable[object], limit: int = 5, total: int | None = None) -> str:
     """The first few names, and how many more there are, or how many more make `total`."""
     listed = [str(name) for name in names]

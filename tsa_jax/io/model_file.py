@@ -13,6 +13,7 @@ from tsa_jax.io import named_arrays
 from tsa_jax.io.files import as_path, fetched, write_atomically
 
 FORMAT_VERSION = 1
+CLASSIFIER = "classifier"
 _KEY = "tsa_jax"
 
 
@@ -24,7 +25,7 @@ class StoredModel(NamedTuple):
     """What a file holds. Reading one runs no code of anybody's.
 
     Attributes:
-        kind: `single`, `clustered` or `warm_start`.
+        kind: `single`, `clustered`, `warm_start`, or `CLASSIFIER` for a saved `Classifier`.
         about: The run's `config`; and, unless the file is older, its `task`, `code` and `data`.
         arrays: The parameters by dotted path.
     """

@@ -238,7 +238,9 @@ def open_model(path: str | os.PathLike[str], name: str = MODEL) -> StoredModel:
     """An exported model, or the file `name` of a run directory."""
     path = as_path(path)
     if not path.is_dir():
-        return model_file.read_model(path)
+        if (stored := model_file.read_model(path)).kind == model_file.CLASSIFIER:
+            raise UserError(f"{path} is a saved classifier, which only `predict` and `load` take.")
+        return stored
     if not (path / name).exists():
         read_settings(path)
         raise UserError(

@@ -41,6 +41,7 @@ class Head(NamedTuple):
         held_out: `[examples, classes]`, each example's leave-one-out logits.
         testable: `[examples]`, true if the example's class has another example. Otherwise its row
             of `held_out` is meaningless.
+        held_out_cosines: The cosines that those logits were made from.
     """
 
     centre: jax.Array
@@ -51,6 +52,7 @@ class Head(NamedTuple):
     correction: jax.Array
     held_out: jax.Array
     testable: jax.Array
+    held_out_cosines: jax.Array
 
 
 def frozen_head() -> Learner:
@@ -106,7 +108,15 @@ def fit(support: Batch, weights: Array = None) -> Head:
     )
     correction, tested = calibration.corrected(statistics, held_out, labels * testable[:, None])
     return Head(
-        _CENTRING * mean, factor, means, prototypes, statistics, correction, tested, testable
+        _CENTRING * mean,
+        factor,
+        means,
+        prototypes,
+        statistics,
+        correction,
+        tested,
+        testable,
+        cosines,
     )
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from tsa_jax.core.linalg import unit_length
 from tsa_jax.core.types import Array, PyTree
 from tsa_jax.models.architecture import Architecture
-from tsa_jax.models.pretrained.features import MAP
+from tsa_jax.models.pretrained.features import MAP, TOKENS
 
 _BLOCKS = 2
 _FAINT = 1e-3  # The initial scale of the directions. At zero they would have no gradient.
@@ -62,7 +62,8 @@ class Adapter(nn.Module):
     @nn.compact
     def __call__(self, x: PyTree) -> PyTree:
         if 0 in range(*self.blocks):
-            x = {name: _Shrink(self.rank, name=name)(_views(name, x[name])) for name in sorted(x)}
+            names = sorted(set(x) - {TOKENS})
+            x = {name: _Shrink(self.rank, name=name)(_views(name, x[name])) for name in names}
         if 1 in range(*self.blocks):
             sizes = [x[name].shape[1] for name in sorted(x)]
             gates = self.param("gates", nn.initializers.zeros, (sum(sizes),))

@@ -50,6 +50,7 @@ def measure(run: Run, train: Train, runs: int = 1) -> dict[str, float]:
     """The seconds that each phase should take, and validation and the test, in so many runs."""
     plan, config, began = run.plan, run.plan.config, time.monotonic()
     _log.info("Timing a few steps of each phase.")
+    run, once = plan.recipe.for_timing(run)
     with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, _quietly():
         trial = _shortened(run, folder)
         with trial.directory.claimed(trial.about, check=lambda: None):
@@ -83,7 +84,7 @@ def measure(run: Run, train: Train, runs: int = 1) -> dict[str, float]:
     if folds := len(run.data.folds()):  # Each is trained as the run itself is.
         seconds["cross_validation"] = folds * sum(seconds.values())
     seconds["test"] = tested * config.episodes * domains
-    return {"start-up": start_up} | {name: runs * part for name, part in seconds.items()}
+    return {"start-up": start_up} | once | {name: runs * part for name, part in seconds.items()}
 
 
 def describe(seconds: Mapping[str, float]) -> str:

@@ -47,7 +47,8 @@ class Predictor:
 
         For a model of images, `support` is a folder with a subfolder for each class, or a dict from
         class name to images, and `queries` are files, folders, PIL images or arrays. It returns
-        `Predictions`. The options are those of `tsa_jax.kinds.images.labelling.label_images`.
+        `Predictions`. The options are those of `tsa_jax.kinds.images.labelling.label_images`, and
+        over a pretrained network `adapt`, as in `Classifier`.
 
         For a model of a table, both are paths or data frames, and `support` may be None. It returns
         the rows of `queries` as a data frame, with the answers in further columns.
@@ -121,7 +122,7 @@ class Predictor:
         return self._cache[name]
 
 
-def load(
+def load_predictor(
     path: str | os.PathLike[str],
     *,
     bn_mode: str | None = None,
@@ -130,19 +131,7 @@ def load(
     dataset: Any = None,
     allow_edits: bool = False,
 ) -> Predictor:
-    """Opens a run directory, or a file written by `save` or `tsa-jax export`.
-
-    Example:
-        >>> model = tsa_jax.load("runs/photos")  # doctest: +SKIP
-        >>> model.predict("examples", "new").labels  # doctest: +SKIP
-
-    Args:
-        bn_mode: By default the run's own mode, unless that is transductive: then an inductive
-            one, so that queries cannot affect each other's answers.
-        network, method, dataset: Your own code, if the model needs it, as `run` takes it. A
-            stored model never imports code by itself.
-        allow_edits: Go on although that code no longer computes what it did in training.
-    """
+    """Opens a run directory or an exported model. The arguments are those of `load`."""
     code = {"network": network, "method": method, "dataset": dataset, "allow_edits": allow_edits}
     trained = open_trained(path, code)
     if bn_mode and not _has_bn_mode(trained.plan):

@@ -108,6 +108,10 @@ class Recipe:
         """A model's or a control's `last` phase of meta-training, and any that must follow it."""
         return [last]
 
+    def for_timing(self, run: Run) -> tuple[Run, dict[str, float]]:
+        """The run to time a few steps of, and the seconds of any phase that it leaves out."""
+        return run, {}
+
     # Controls and baselines.
 
     def control_kinds(self, config: Config) -> list[str]:

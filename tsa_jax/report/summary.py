@@ -82,6 +82,11 @@ def _of_a_frozen_network(results: Record) -> list[str]:
     for name, part in [("all", results), *((f"  {name}", x) for name, x in domains.items())]:
         pairs = (part["mean"], part["ci95"]), (part["confidence"], part["confidence_ci95"])
         rows.append([name, *(_number(results, *pair) for pair in pairs)])
+    if head := results.get("baselines", {}).get("frozen"):
+        rows[0] += ["frozen head", "gain on it"]
+        for row, part in zip(rows[1:], [head, *head["by_domain"].values()], strict=False):
+            row.append(_number(results, part["mean"], part["ci95"]))
+            row.append(f"{100 * part['difference']:+.2f} ± {100 * part['difference_ci95']:.2f}")
     caps = f"{config['classes_per_split']} classes", f"{config['images_per_class']} images a class"
     sample = " and ".join(cap for cap in caps if not cap.startswith("0"))
     budget = f"No training: {config['network']} at {config['image_size']} px"

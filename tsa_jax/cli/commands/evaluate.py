@@ -4,6 +4,7 @@ from absl import flags
 
 from tsa_jax.cli import command, outputs, runtime
 from tsa_jax.cli import flags as settings
+from tsa_jax.cli.commands.predict_images import ADAPT
 from tsa_jax.core import parallel
 from tsa_jax.core.config import SETTINGS, settings_with
 from tsa_jax.core.errors import UserError
@@ -12,7 +13,7 @@ from tsa_jax.io.results import write_record
 from tsa_jax.kinds.kind import SPLITS
 from tsa_jax.models.pretrained.loading import IMAGE_SIZE
 from tsa_jax.pipeline import several_seeds, user_code
-from tsa_jax.pipeline.pretrained import frozen_scoring
+from tsa_jax.pipeline.pretrained import frozen_scoring, predict_scoring
 from tsa_jax.report.summary import summarize
 
 _EARLIER_RESULTS = rb'\{\s+"format_version": .*\n  "(episode_set|seeds)": '
@@ -32,6 +33,9 @@ def _define_evaluate(values: flags.FlagValues) -> None:
     settings.define_settings(values, settings_with(Role.SCORING))
     text = f"With no trained model: the side that images are given. [{IMAGE_SIZE}]"
     settings.define(values, SETTINGS["image_size"]._replace(help=text))
+    text = "For a pretrained network: score all that predict does, on 60 episodes by default."
+    flags.DEFINE_boolean("as_predict", False, text, flag_values=values)
+    settings.define(values, ADAPT._replace(help=f"With --as_predict. {ADAPT.help}"))
     runtime.define_flags(values)
 
 
@@ -43,12 +47,19 @@ def _evaluate(values: flags.FlagValues, arguments: list[str]) -> None:
     if source:
         command.refuse(values, ["image_size"], "cannot be changed in a trained model")
     given = settings.given_settings(values, but=["network"]) | {"network": values.network}
+    if values.adapt is not None and not values.as_predict:
+        raise UserError("--adapt and --noadapt say how predict answers. Add --as_predict.")
     runtime.start(values)
-    if source:
-        changes = {name: value for name, value in given.items() if value is not None}
-        results = several_seeds.evaluate(source, changes, values.split)
+    changes = {name: value for name, value in given.items() if value is not None}
+    if not source:
+        how = {"as_predict": values.as_predict, "adapt": values.adapt}
+        results = frozen_scoring.score_frozen(
+            changes.pop("network"), values.split, **how, **changes
+        )
+    elif values.as_predict:
+        results = predict_scoring.score_run(source, changes, values.split, values.adapt)
     else:
-        results = frozen_scoring.score_frozen(given.pop("network"), values.split, **given)
+        results = several_seeds.evaluate(source, changes, values.split)
     if parallel.is_leader():
         print(summarize(results))
         if output:

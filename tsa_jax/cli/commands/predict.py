@@ -13,14 +13,14 @@ from tsa_jax.core.notices import counted
 from tsa_jax.data.readers import spreadsheets
 from tsa_jax.io.files import write_atomically
 from tsa_jax.models.pretrained.loading import DEFAULT
-from tsa_jax.pipeline import predictor
+from tsa_jax.pipeline import loading, predictor
 
 _EARLIER_ROWS = rb"[^\n]*,known_rows(,cluster)?\r?\n"
 
 
 def _define(values: flags.FlagValues) -> None:
     command.define_source(values)
-    text = "A folder with one subfolder of example images for each class, or a table's known rows."
+    text = "Example images, as class folders or a CSV of paths and labels; or a table's known rows."
     command.string(values, "support", text)
     outputs.define(values, "A CSV file for the answers; by default they are printed.")
     command.define_network(values, f" [{DEFAULT}]")
@@ -34,18 +34,24 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
     inputs = source, values.support, *arguments
     output = outputs.checked(values, predict_images.EARLIER + b"|" + _EARLIER_ROWS, *inputs)
     wanted = predict_images.output_options(values, output, *inputs)
-    if not arguments:
+    if not arguments and not (wanted.save and not (output or wanted.sheet)):
         raise UserError("After the flags, name the images, folders or table of rows to predict.")
     if source is None:
         _refuse(values, predict_images.WITH_A_MODEL, "needs --workdir or --model")
-        if values.support and _is_table(values.support):
+        if any(map(_is_table, arguments)):
             raise UserError("A table's rows need a trained model. Give --workdir or --model.")
         runtime.prepare()
         return predict_images.by_pretrained(values.network or DEFAULT, values, arguments, wanted)
+    if loading.is_classifier(source):
+        fixed = *predict_images.WITH_A_MODEL, "image_size", "bit_depth", "adapt"
+        _refuse(values, fixed, "cannot be changed in a saved classifier")
+        runtime.prepare()
+        classifier = loading.load_classifier(source, values.network)
+        return predict_images.by_saved_classifier(classifier, values, arguments, wanted)
     _refuse(values, predict_images.WITHOUT_A_MODEL, "is for images, without --workdir and --model")
     runtime.prepare(spread=False, lean=True)
     allow_edits = bool(values.allow_edits)
-    model = predictor.load(
+    model = predictor.load_predictor(
         source, bn_mode=values.bn_mode, allow_edits=allow_edits, **command.code(values)
     )
     _BY_KIND.get(model.kind.name, predict_images.by_model)(model, values, arguments, wanted)
@@ -97,6 +103,8 @@ PREDICT = command.Command(
     _predict,
     (
         "--support=examples/ new/ --output=answers.csv --sheet=answers.html",
+        "--support=corrected.csv --save=trees.safetensors",
+        "--model=trees.safetensors new/",
         "--workdir=runs/photos --support=examples/ new/",
         "--workdir=runs/shops --support=known.csv new.csv",
     ),

@@ -117,6 +117,17 @@ class ImageTasks:
         """These episodes, in the form in which a model with `params` answers them soonest."""
         return self
 
+    def pixels_by_class(
+        self, split: str, index: int
+    ) -> tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]:
+        """One task as a user would give it: uint8 examples by class, queries, and their classes."""
+        dataset, indices = self.datasets[index % len(self.datasets)], np.array([index])
+        images = dataset.take(split, *self._draw_examples(dataset, split, indices))[0]
+        shots = self._shots(split, indices)[0]
+        support = {str(label): images[:n, label] for label, n in enumerate(shots) if n}
+        queries = images[self.shots :, : len(support)]
+        return support, np.concatenate(queries), np.tile(list(support), self.queries)
+
     def classes(self, split: str, indices: np.ndarray) -> np.ndarray:
         """Returns the dataset class behind each label of these tasks, `[tasks, ways]`.
 

@@ -42,6 +42,11 @@ def resized(image: Any, width: int, height: int) -> np.ndarray:
     return np.asarray(large.filter(ImageFilter.UnsharpMask(_RADIUS * factor, _PERCENT, 0)))
 
 
+def pixel_hash(image: np.ndarray) -> int:
+    """A 64-bit hash of an image's shape and pixels."""
+    return int.from_bytes(image_hash(repr(image.shape).encode() + image.tobytes()), "little")
+
+
 class Photos:
     """Decoded photos, kept in a temporary file. Iterating yields the pixels of each.
 
@@ -67,7 +72,7 @@ class Photos:
                 continue
             self.tally.add(example, picture)
             self.examples.append(example)
-            self.hashes.append(int.from_bytes(image_hash(picture.image.tobytes()), "little"))
+            self.hashes.append(pixel_hash(picture.image))
             np.save(self._file, picture.image)
 
     def __len__(self) -> int:

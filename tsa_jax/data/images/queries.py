@@ -45,10 +45,10 @@ def as_examples(items: Iterable[Any], label: str = "") -> Iterable[Example]:
         yield Example(UNSPLIT, label, item, str(item) if isinstance(item, pathlib.Path) else place)
 
 
-def named_examples(support: Mapping[Any, Any]) -> list[Example]:
+def named_examples(support: Mapping[Any, Any], least_classes: int = 2) -> list[Example]:
     """Turns a dict from class name to images into support examples."""
     groups = {str(name): list_queries(images) for name, images in support.items()}
-    if len(groups) < 2:
+    if len(groups) < least_classes:
         raise UserError(f"The support needs at least 2 classes, and has {len(groups)}.")
     if empty := [name for name, items in groups.items() if not items]:
         raise UserError(f"These support classes have no images: {', '.join(empty)}.")

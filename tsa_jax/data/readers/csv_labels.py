@@ -28,8 +28,14 @@ def split_of(parts: Parts) -> str:
     return split_titled(os.path.splitext(parts[-1])[0]) or UNSPLIT
 
 
-def read(tree: Tree, images: Images, candidates: list[Parts]) -> Contents | None:
-    """Reads labels from the CSVs in `candidates`, or returns None if none has paths and labels."""
+def read(
+    tree: Tree, images: Images, candidates: list[Parts], also_from: str | None = None
+) -> Contents | None:
+    """Reads labels from the CSVs in `candidates`, or returns None if none has paths and labels.
+
+    Args:
+        also_from: A folder that paths may start from, if they do not start from the CSV's.
+    """
     found = {}
     for parts in candidates:
         file = tree.files[parts]
@@ -42,7 +48,7 @@ def read(tree: Tree, images: Images, candidates: list[Parts]) -> Contents | None
             f"{tree.name} has several tables of labels: {some('/'.join(p) for p in found)}. Give "
             "the path of the one to use."
         )
-    finder = _Finder(images)
+    finder = _Finder(images, also_from)
     examples: dict[str, Example] = {}
     missing, repeated = [], []
     for parts, rows in found.items():
@@ -88,8 +94,8 @@ def unused(tree: Tree, used: set[Parts]) -> tuple[str, ...]:
 class _Finder:
     """Looks up a row's path: as written, then in the usual folders, then by its file name."""
 
-    def __init__(self, images: Images) -> None:
-        self.images = images
+    def __init__(self, images: Images, also_from: str | None) -> None:
+        self.images, self._also_from = images, also_from
         self.by_name: dict[str, list[Parts]] = collections.defaultdict(list)
         for parts in images:
             for name in {parts[-1], os.path.splitext(parts[-1])[0]}:
@@ -109,6 +115,8 @@ class _Finder:
                     full = os.path.normpath(os.path.join(os.path.dirname(table.name), below))
                     if os.path.isfile(full):
                         return trees.disk_file(full)
+            if self._also_from and os.path.isfile(full := os.path.join(self._also_from, path)):
+                return trees.disk_file(full)
         inner = [part.casefold() for part in parts[:-1]]
         matches = [
             match

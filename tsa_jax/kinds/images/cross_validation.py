@@ -29,20 +29,25 @@ def folds(labels: np.ndarray) -> np.ndarray:
     return rows[: size * count].reshape(size, count).T[: -(-_ENOUGH // size)]
 
 
-def logit_scale(
+def held_out_logits(
     answer: Callable[[np.ndarray, np.ndarray], np.ndarray], labels: np.ndarray
-) -> float:
-    """What the model's logits should be multiplied by; 1 if no example can be held out.
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that are held out in any fold, and their logits then.
 
     Args:
         answer: `(known rows, asked rows) -> logits` of the asked, after adapting to the known.
         labels: Each row's class.
     """
-    if not len(held_out := folds(labels)):
-        return 1.0
-    everything = np.arange(len(labels))
-    logits = np.concatenate([answer(np.delete(everything, rows), rows) for rows in held_out])
-    targets = np.eye(logits.shape[1], dtype=np.float32)[labels[held_out.ravel()]]
+    held_out, everything = folds(labels), np.arange(len(labels))
+    each = [answer(np.delete(everything, rows), rows) for rows in held_out]
+    logits = np.concatenate(each) if each else np.zeros((0, labels.max() + 1), np.float32)
     # An example on which adaptation diverged gets even odds.
-    logits = np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0)
-    return float(np.exp(jax.jit(temperature.log_scale)(logits, targets)))
+    return held_out.ravel(), np.where(np.isfinite(logits).all(1, keepdims=True), logits, 0)
+
+
+def scale_for(logits: np.ndarray, labels: np.ndarray) -> float:
+    """What a model's logits should be multiplied by, from held-out ones; 1 if there are none."""
+    if not len(logits):
+        return 1.0
+    targets = np.eye(logits.shape[1], dtype=np.float32)[labels]
+    return float(np.exp(jax.jit(temperature.log_scale)(np.float32(logits), targets)))

@@ -73,14 +73,13 @@ class Images(TaskKind):
         return Problem(title, support, config.ways, True, cross_entropy, accuracy, "accuracy", True)
 
     @classmethod
-    def encoder(cls, config: Config, notes: Record) -> labelling.Encoder:
-        """The function that turns uint8 images into a stored model's inputs."""
-        return to_inputs
-
-    @classmethod
     def predict(cls, model: "Predictor", support: Any, queries: Any, **options: Any) -> Any:
-        encode = model.cached("encoder", lambda: cls.encoder(model.config, model.notes))
-        return labelling.label_images(model, encode, support, queries, **options)
+        if options.pop("adapt", None) is not None:
+            raise UserError(
+                "--adapt and --noadapt are for a pretrained network. This model was trained from "
+                "scratch, and always adapts as it learned to."
+            )
+        return labelling.label_images(model, to_inputs, support, queries, None, **options)
 
     @classmethod
     def disclosed(

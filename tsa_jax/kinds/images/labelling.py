@@ -11,7 +11,7 @@ import math
 import os
 import pathlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -24,12 +24,29 @@ from tsa_jax.data.images.bit_depth import check_bit_depth
 from tsa_jax.data.images.spool import Spool
 from tsa_jax.data.readers.support import Support, decode_support, support_examples
 from tsa_jax.kinds.images import blocks, cross_validation
+from tsa_jax.training.inference import Answer
 
 if TYPE_CHECKING:
     from tsa_jax.pipeline.predictor import Predictor
 
 Encoder = Callable[[np.ndarray], PyTree]
 """Turns uint8 images into the model's inputs."""
+
+
+class Tuner(Protocol):
+    """Improves on a model's answers, for a model that can learn more from the examples."""
+
+    def fit(
+        self, support: Batch, found: Answer, held_out: tuple[np.ndarray, np.ndarray] | None
+    ) -> Callable[[np.ndarray, PyTree], np.ndarray] | None:
+        """Returns `(calibrated logits, query inputs) -> better logits`, or None if nothing pays.
+
+        Args:
+            found: The model's answer to some queries.
+            held_out: Rows of the support and their calibrated logits from cross-validation; None
+                if the model fell back to its frozen network.
+        """
+
 
 _BATCH = 32  # Padded to this many rows, an image gets the very same answer alone and in any batch.
 _INPUT_VALUES = 2**27  # The most in the support's inputs, which stay in memory during adaptation.
@@ -67,6 +84,7 @@ def label_images(
     encode: Encoder,
     support: str | os.PathLike[str] | Mapping[str, Iterable[Any]],
     images: Any,
+    tuner: Tuner | None,
     *,
     skip_unreadable: bool = False,
     block_size: int | None = None,
@@ -97,12 +115,12 @@ def label_images(
     asked = queries.decode_queries(items, size, known.bit_depth, skip_unreadable)
 
     block = block_size or model.plan.recipe.block_size(model.config)
-    logits, scale, cluster = _logits(model, encode, known, asked.pixels, block)
+    logits, cluster = _logits(model, encode, tuner, known, asked.pixels, block)
     if not np.isfinite(logits).all():
         raise UserError("Adaptation diverged on this support set. Try other examples.")
-    weights = np.exp(scale * (logits - logits.max(1, keepdims=True)))
+    weights = np.exp(logits - logits.max(1, keepdims=True))
     labels = [known.classes[i] for i in logits.argmax(1)]
-    probabilities = weights / weights.sum(1, keepdims=True)
+    probabilities = np.float32(weights / weights.sum(1, keepdims=True))
     return Predictions(labels, probabilities, known.classes, asked.paths, cluster, asked.skipped)
 
 
@@ -120,9 +138,14 @@ def _read_support(support: Any, size: int, depth: int | None, bits: int | None) 
 
 
 def _logits(
-    whole: "Predictor", encode: Encoder, known: Support, pixels: Spool, block: int
-) -> tuple[np.ndarray, float, int | None]:
-    """The logits `[images, classes]`, the factor that calibrates them, and the cluster."""
+    whole: "Predictor",
+    encode: Encoder,
+    tuner: Tuner | None,
+    known: Support,
+    pixels: Spool,
+    block: int,
+) -> tuple[np.ndarray, int | None]:
+    """The calibrated logits `[images, classes]`, and the cluster."""
     names = sorted(known.classes, key=lambda name: name.split("/"))  # As folders are listed.
     place = {name: i for i, name in enumerate(names)}
     columns = np.array([place[name] for name in known.classes])
@@ -143,23 +166,32 @@ def _logits(
             f"--block_size={len(np.unique(parts))} uses it whole."
         )
 
-    total, clusters, scale = np.zeros((len(pixels), len(names)), np.float32), [], None
+    total, clusters, scale = np.zeros((len(pixels), len(names))), [], None
     first_rows = np.unique(np.concatenate(groups), return_index=True)[1]
     for rows in parts:
         support = Batch(_encoded(encode, known.pixels, rows, block), targets[labels[rows]])
-        adapted, logits = model.adapt(support), []
-        for group in groups:
-            found = model.answer(adapted, _padded(encode(pixels[group]), width - len(group)))
-            logits.append(np.asarray(found.outputs)[: len(group)])
-        total += np.concatenate(logits)[first_rows]
+        adapted = model.adapt(support)
+        found = model.answer(adapted, _padded(jax.tree.map(lambda x: x[:1], support.inputs), width))
+        held_out, factor = None, 1.0
         if reason := model.plan.recipe.fallback_reason(found):
             notice(reason)  # The frozen network's head has calibrated itself.
         elif scale is None:
-            held_out = functools.partial(_held_out_logits, model, support)
-            scale = cross_validation.logit_scale(held_out, labels[rows])
+            answer = functools.partial(_held_out_logits, model, support)
+            tested, theirs = cross_validation.held_out_logits(answer, labels[rows])
+            factor = scale = cross_validation.scale_for(theirs, labels[rows][tested])
+            held_out = tested, scale * theirs
+        else:
+            factor = scale
+        improve = tuner.fit(support, found, held_out) if tuner and len(parts) == 1 else None
+        logits = []
+        for group in groups:
+            inputs = _padded(encode(pixels[group]), width)
+            ours = factor * np.asarray(model.answer(adapted, inputs).outputs, np.float64)
+            logits.append((improve(ours, inputs) if improve else ours)[: len(group)])
+        total += np.concatenate(logits)[first_rows]
         clusters.append(None if reason or found.cluster is None else int(found.cluster))
     cluster = collections.Counter(clusters).most_common(1)[0][0]
-    return total[:, columns] / len(parts), 1.0 if scale is None else scale, cluster
+    return total[:, columns] / len(parts), cluster
 
 
 def _query_groups(pixels: Spool, block: int, is_transductive: bool) -> tuple[list[np.ndarray], int]:
@@ -189,5 +221,5 @@ def _held_out_logits(
     )
 
 
-def _padded(inputs: PyTree, spare: int) -> PyTree:
-    return jax.tree.map(lambda x: np.pad(x, [(0, spare), *[(0, 0)] * (x.ndim - 1)]), inputs)
+def _padded(inputs: PyTree, rows: int) -> PyTree:
+    return jax.tree.map(lambda x: np.pad(x, [(0, rows - len(x)), *[(0, 0)] * (x.ndim - 1)]), inputs)

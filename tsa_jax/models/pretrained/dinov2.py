@@ -1,6 +1,6 @@
 """DINOv2 (Oquab et al., 2023), a vision transformer, from checkpoints in transformers' layout."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.types import PyTree
-from tsa_jax.models.pretrained.backbone import Backbone
+from tsa_jax.core.types import Array, PyTree
+from tsa_jax.models.pretrained.backbone import MAP_SIDE, Backbone, cell_means
 
 
 class Patches(NamedTuple):
@@ -104,24 +104,23 @@ class Dinov2(Backbone):
         x = self.block[-1](self.run(x, start, self.count - 1), class_only=True)
         return self.norm(x[:, 0])
 
-    def summarize(self, x: jax.Array, real: jax.Array | None = None) -> jax.Array:
-        x = self.norm(x)
+    def outputs(self, images: jax.Array | Patches) -> Iterator[tuple[jax.Array, Array]]:
+        if not isinstance(images, Patches):
+            yield from super().outputs(images)
+            return
+        x = self._tokens(images)
+        for block in self.block:
+            x = block(x, real=_real(x, images.grid))
+            yield x, images.grid
+
+    def summarize(self, x: jax.Array, grid: Array = None) -> jax.Array:
+        x, real = self.norm(x), None if grid is None else _real(x, grid)[:, 1:, None]
         return jnp.stack([x[:, 0], x[:, 1:].mean(1, where=real)], 1)
 
-    def spatial(self, x: jax.Array) -> jax.Array:
-        side = round((x.shape[1] - 1) ** 0.5)
-        return self.norm(x[:, 1:]).reshape(len(x), side, side, -1)
-
-    def layers(self, images: jax.Array | Patches, after: Sequence[int]) -> list[jax.Array]:
-        if not isinstance(images, Patches):
-            return super().layers(images, after)
-        x, summaries = self._tokens(images), []
-        real = jnp.arange(x.shape[1]) <= images.grid.prod(1, keepdims=True)
-        for i in range(after[-1]):
-            x = self.block[i](x, real=real)
-            if i + 1 in after:
-                summaries.append(self.summarize(x, real[:, 1:, None]))
-        return summaries
+    def coarse_map(self, x: jax.Array, grid: Array = None, side: int | None = None) -> jax.Array:
+        rows = round((x.shape[1] - 1) ** 0.5)
+        grid = np.array([[rows, rows]]) if grid is None else grid
+        return cell_means(self.norm(x[:, 1:]), grid, side or min(rows, MAP_SIDE))
 
     @nn.nowrap
     def pack(self, image: np.ndarray, size: int) -> Patches:
@@ -137,6 +136,11 @@ class Dinov2(Backbone):
             jnp.asarray(patches.grid)
         )
         return jnp.concatenate([jnp.broadcast_to(self.class_token, (n, 1, self.width)), x], 1)
+
+
+def _real(tokens: jax.Array, grid: Array) -> jax.Array:
+    """`[n, tokens]`, false for padding."""
+    return jnp.arange(tokens.shape[1]) <= grid.prod(1, keepdims=True)
 
 
 def _cut(images: jax.Array | np.ndarray, side: int) -> Patches:

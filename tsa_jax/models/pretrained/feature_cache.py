@@ -1,4 +1,4 @@
-"""A frozen network's features of a dataset, computed once.
+"""A frozen network's features of a dataset or of loose images, computed once.
 
 The folder is named by the weights' checksum and the image size. A file holds the features of a few
 images of one class, and is named by a hash of their pixels. So an interrupted pass loses only one
@@ -7,11 +7,12 @@ file's work, and runs on other mixtures, splits or subsets reuse the files that 
 A file is a NumPy array followed by a checksum. One that is damaged is computed again.
 """
 
+import contextlib
 import hashlib
 import io
 import itertools
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,7 @@ from tsa_jax.models.pretrained.features import Extractor
 
 _VERSION = 1  # Raise it when the features of an image change.
 _FILE_IMAGES = 20
+_LOOSE_BLOCK, _MOST_LOOSE = 100, 20_000  # Images in memory at once, and the most a call caches.
 
 
 class _Piece(NamedTuple):
@@ -65,14 +67,41 @@ def cached_features(
     return kept
 
 
+def cached_photos(
+    extractor: Extractor, images: Iterable[np.ndarray], hashes: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """Yields the features of loose images, which are cached one to a file under their `hashes`.
+
+    Labelling does not depend on the cache, so a file that cannot be written is passed over.
+    """
+    record, folder, one = extractor.layout, _folder(extractor) / "loose", np.zeros(1)
+    pieces = [_Piece(folder / f"{value:016x}.npy", 0, one) for value in hashes]
+    images = iter(images)
+    for start in range(0, len(pieces), _LOOSE_BLOCK):
+        block = pieces[start : start + _LOOSE_BLOCK]
+        stored, pixels = [_open(x, record) for x in block], itertools.islice(images, len(block))
+        fresh = extractor([x for x, rows in zip(pixels, stored, strict=True) if rows is None])
+        for piece, rows in zip(block, stored, strict=True):
+            if rows is None:
+                rows = next(fresh)[None]
+                if start < _MOST_LOOSE:
+                    with contextlib.suppress(OSError):
+                        _write(piece, rows)
+            yield rows[0]
+
+
 def bytes_to_write(extractor: Extractor, dataset: ImageDataset, split: str) -> int:
     """About how much the cache will grow by when `cached_features` is asked for a split."""
     missing = (piece for piece in _pieces(extractor, dataset, split) if not piece.path.exists())
     return extractor.layout.itemsize * sum(len(piece.positions) for piece in missing)
 
 
+def _folder(extractor: Extractor) -> pathlib.Path:
+    return cache_root() / "features" / f"{extractor.name}-v{_VERSION}"
+
+
 def _pieces(extractor: Extractor, dataset: ImageDataset, split: str) -> Iterator[_Piece]:
-    folder = cache_root() / "features" / f"{extractor.name}-v{_VERSION}"
+    folder = _folder(extractor)
     for index in range(len(dataset.classes(split))):
         keys = class_keys(dataset, split, index).astype("<u8")
         for positions in np.split(
@@ -97,6 +126,11 @@ def _open(piece: _Piece, record: np.dtype) -> np.ndarray | None:
     if len(content) == end:  # The first release wrote no checksum.
         return rows if _could_be_features(rows) else None
     return rows if content[end:] == _checksum(piece, content[:end]) else None
+
+
+def _write(piece: _Piece, rows: np.ndarray) -> None:
+    content = _as_npy(rows)
+    write_atomically(piece.path, content + _checksum(piece, content))
 
 
 def _as_npy(rows: np.ndarray) -> bytes:
@@ -127,9 +161,9 @@ def _embed(extractor: Extractor, dataset: ImageDataset, split: str, missing: lis
     found = extractor(images)
     with progress.bar(f"Embedding {dataset.name} ({split})", total, "image") as bar:
         for piece in to_write:
-            content = _as_npy(np.stack(list(itertools.islice(found, len(piece.positions)))))
+            rows = np.stack(list(itertools.islice(found, len(piece.positions))))
             try:
-                write_atomically(piece.path, content + _checksum(piece, content))
+                _write(piece, rows)
             except OSError as error:
                 raise UserError(
                     f"Cannot write features to {piece.path.parent}: {reason(error)}. Free some "

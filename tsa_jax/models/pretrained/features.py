@@ -7,7 +7,7 @@ the tokens that enter those blocks are cached too.
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import jax
 import jax.numpy as jnp
@@ -17,12 +17,11 @@ from tsa_jax.core.linalg import unit_length
 from tsa_jax.core.parallel import Call
 from tsa_jax.core.types import Array, PyTree
 from tsa_jax.data.images.photos import resized
-from tsa_jax.models.pretrained.backbone import Backbone
+from tsa_jax.models.pretrained.backbone import MAP_SIDE
 from tsa_jax.models.pretrained.embedding import Embedder
 from tsa_jax.models.pretrained.loading import Pretrained
 
 MAP, TOKENS = "map", "tokens"
-_MAP_SIDE = 4
 
 Features = dict[str, jax.Array]
 """Arrays `[images, parts, width]`, named `after(block)` or `MAP`. The map's parts are its cells.
@@ -58,17 +57,21 @@ class Extractor:
     Attributes:
         size: The side that images are resized to.
         adapted_blocks: The tokens before this many last blocks are kept; none if it is 0.
+        any_shape: Images come as `Photos` gives them, with about the area of that square, and are
+            not resized. Only the features of `adapted_names` are then kept.
     """
 
     network: Pretrained
     size: int
     adapted_blocks: int = 0
+    any_shape: bool = False
 
     @property
     def name(self) -> str:
         """What tells these features from those of other weights, sizes and blocks."""
-        tokens = f"-last{self.adapted_blocks}" if self.adapted_blocks else ""
-        return f"{self.network.sha256[:16]}-{self.size}px{tokens}"
+        name = f"{self.network.sha256[:16]}-{self.size}px"
+        name += f"-last{self.adapted_blocks}" if self.adapted_blocks else ""
+        return f"{name}-photos" if self.any_shape else name
 
     @property
     def layout(self) -> np.dtype:
@@ -77,47 +80,43 @@ class Extractor:
 
     def __call__(self, images: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """Yields a record for each uint8 image."""
-        from PIL import Image
-
-        record, embed = self.layout, _embedder(self.network, self.adapted_blocks)
-        for found in embed(resized(Image.fromarray(x), self.size, self.size) for x in images):
+        record = self.layout
+        for found in _embedder(self)(map(self._prepared, images)):
             yield np.array(tuple(found[name] for name in record.names or ()), record)
 
     def call(self) -> Call:
-        """The program that computes the features."""
-        return _embedder(self.network, self.adapted_blocks).call((self.size, self.size, 3))
+        """The program that computes the features of square images."""
+        return _embedder(self).call((self.size, self.size, 3))
+
+    def _prepared(self, image: np.ndarray) -> PyTree:
+        from PIL import Image
+
+        if self.any_shape:
+            return self.network.module.pack(image, self.size)
+        return resized(Image.fromarray(image), self.size, self.size)
+
+    def _describe(self, weights: PyTree, images: PyTree) -> Features:
+        module, found = self.network.module.bind(weights), {}
+        if self.adapted_blocks == module.depth:
+            found[TOKENS] = module.stem(images)
+        for block, (x, grid) in enumerate(module.outputs(images), 1):
+            if not self.any_shape or after(block) in adapted_names(module.depth):
+                found[after(block)] = module.summarize(x, grid)
+            if block == math.ceil(0.75 * module.depth):
+                found[MAP] = module.coarse_map(x, grid, MAP_SIDE if self.any_shape else None)
+            if self.adapted_blocks and block == module.depth - self.adapted_blocks:
+                found[TOKENS] = x
+        return found
 
 
 @lru_cache(maxsize=4)
 def _layout(extractor: Extractor) -> np.dtype:
-    network, size = extractor.network, extractor.size
-    images = jax.ShapeDtypeStruct((1, size, size, 3), np.uint8)
-    describe = partial(_describe, network.module, extractor.adapted_blocks)
-    shapes = jax.eval_shape(describe, network.weights, images)
+    image = extractor._prepared(np.zeros((extractor.size, extractor.size, 3), np.uint8))
+    images = jax.tree.map(lambda x: x[None], image)
+    shapes = jax.eval_shape(extractor._describe, extractor.network.weights, images)
     return np.dtype([(name, "<f2", x.shape[1:]) for name, x in sorted(shapes.items())])
 
 
-@lru_cache(maxsize=1)
-def _embedder(network: Pretrained, adapted_blocks: int) -> Embedder:
-    return Embedder(partial(_describe, network.module, adapted_blocks), network.weights)
-
-
-def _describe(module: Backbone, adapted_blocks: int, weights: PyTree, images: Array) -> Features:
-    bound, found = module.bind(weights), {}
-    x = bound.stem(images)
-    for block in range(1, module.depth + 1):
-        if block == module.depth - adapted_blocks + 1:
-            found[TOKENS] = x
-        x = bound.run(x, block - 1, block)
-        found[after(block)] = bound.summarize(x)
-        if block == math.ceil(0.75 * module.depth):
-            found[MAP] = _coarse(bound.spatial(x))
-    return found
-
-
-def _coarse(maps: jax.Array) -> jax.Array:
-    """The mean of each cell of a grid laid over `[n, side, side, width]`."""
-    n, side, _, width = maps.shape
-    cells = min(side, _MAP_SIDE)
-    shares = np.repeat(np.eye(side, dtype=np.float32), cells, 0).reshape(cells, side, side).mean(1)
-    return jnp.einsum("ar,bc,nrcw->nabw", shares, shares, maps).reshape(n, -1, width)
+@lru_cache(maxsize=2)
+def _embedder(extractor: Extractor) -> Embedder:
+    return Embedder(extractor._describe, extractor.network.weights)

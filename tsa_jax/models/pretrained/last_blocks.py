@@ -1,7 +1,8 @@
 """A pretrained network's last blocks with low-rank adapters, as a function of their input."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,8 @@ from tsa_jax.models.low_rank import lora
 from tsa_jax.models.model import Model
 from tsa_jax.models.pretrained.loading import Pretrained
 
-BLOCKS = 3  # How many blocks are adapted by default.
+# The defaults: how many blocks are adapted, and the side of the images that they are trained on.
+BLOCKS, SIDE = 3, 112
 _BATCH = 10
 
 
@@ -39,9 +41,13 @@ class LastBlocks:
             )
         return self._models[rank]
 
+    def model_of(self, adapters: PyTree) -> Model:
+        """The model that has parameters of this rank."""
+        return self.model(len(next(iter(adapters.values()))["b"]))
+
     def embed(self, adapters: PyTree, tokens: Iterable[np.ndarray]) -> np.ndarray:
         """The features `[images, width]` of many images, from the tokens of each."""
-        apply, found, tokens = constants.jit(self._apply(adapters)), [], iter(tokens)
+        apply, found, tokens = constants.jit(self.model_of(adapters).apply), [], iter(tokens)
         while batch := list(itertools.islice(tokens, _BATCH)):
             padded = np.stack(batch + batch[:1] * (_BATCH - len(batch)))
             found.append(np.asarray(apply(adapters, padded)[0])[: len(batch)])
@@ -51,7 +57,10 @@ class LastBlocks:
         """The program that `embed` would run on tokens of this shape."""
         tokens = jax.ShapeDtypeStruct((_BATCH, *shape), np.float16)
         args = parallel.placeholders((adapters, tokens), jax.local_device_count())
-        return parallel.Call("embed", parallel.Program(self._apply(adapters)), args)
+        return parallel.Call("embed", parallel.Program(self.model_of(adapters).apply), args)
 
-    def _apply(self, adapters: PyTree) -> Callable[..., PyTree]:
-        return self.model(len(next(iter(adapters.values()))["b"])).apply
+
+@functools.lru_cache(maxsize=1)
+def last_blocks_of(network: Pretrained, count: int) -> LastBlocks:
+    """`LastBlocks`, made once, so that its users share compiled programs."""
+    return LastBlocks(network, count)

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from tsa_jax.core.errors import UserError
-from tsa_jax.core.types import PyTree
-from tsa_jax.models.pretrained.backbone import Backbone
+from tsa_jax.core.types import Array, PyTree
+from tsa_jax.models.pretrained.backbone import MAP_SIDE, Backbone, cell_means
 
 # The blocks of each stage, and whether they are bottlenecks.
 SIZES = {
@@ -82,8 +82,13 @@ class ResNet(Backbone):
             x = self.block[i](x)
         return x
 
-    def summarize(self, x: jax.Array) -> jax.Array:
+    def summarize(self, x: jax.Array, grid: Array = None) -> jax.Array:
         return x.mean((1, 2))[:, None]
+
+    def coarse_map(self, x: jax.Array, grid: Array = None, side: int | None = None) -> jax.Array:
+        n, rows, columns, width = x.shape
+        side = side or min(rows, MAP_SIDE)
+        return cell_means(x.reshape(n, -1, width), np.array([[rows, columns]]), side)
 
 
 def read(config: Mapping[str, Any], tensors: dict[str, np.ndarray]) -> tuple[ResNet, PyTree]:

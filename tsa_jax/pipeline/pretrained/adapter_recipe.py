@@ -117,6 +117,11 @@ class AdapterRecipe(Recipe):
         gating = functools.partial(_gating_calls, is_clustered)
         return [*phases, Phase(f"{last.name}_gates", _set_gates, last.file, calls=gating)]
 
+    def for_timing(self, run: Run) -> tuple[Run, dict[str, float]]:
+        assert isinstance(run.data, ImageFeatures)
+        seconds = {"embedding": run.data.embedding_seconds(run.tasks)}
+        return run._replace(tasks=run.data.timing_tasks(run.plan.config)), seconds
+
     def control_kinds(self, config: Config) -> list[str]:
         return ["wide"]
 

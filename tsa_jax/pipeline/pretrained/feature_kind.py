@@ -1,10 +1,10 @@
 """The inputs of an adapter: image episodes with a frozen network's features in place of pixels."""
 
-import functools
 import itertools
 import shutil
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -17,18 +17,22 @@ from tsa_jax.data.images.dataset import ImageDataset
 from tsa_jax.data.images.episodes import ImageTasks
 from tsa_jax.data.images.feature_episodes import FeatureTasks, Rows
 from tsa_jax.io.files import cache_root
+from tsa_jax.kinds.images import labelling
 from tsa_jax.kinds.images.image_kind import Images
 from tsa_jax.kinds.kind import SPLITS, Problem, Record
 from tsa_jax.models.pretrained import features
 from tsa_jax.models.pretrained.feature_cache import bytes_to_write, cached_features
 from tsa_jax.models.pretrained.features import Extractor
-from tsa_jax.models.pretrained.hub import IN_FOLDER, PUBLISHED
-from tsa_jax.models.pretrained.last_blocks import BLOCKS, LastBlocks
-from tsa_jax.models.pretrained.loading import Pretrained, open_pretrained
+from tsa_jax.models.pretrained.hub import PUBLISHED
+from tsa_jax.models.pretrained.last_blocks import BLOCKS, SIDE, LastBlocks, last_blocks_of
+from tsa_jax.pipeline.pretrained.opening import open_network
+from tsa_jax.pipeline.pretrained.run_tuning import RunTuner
 from tsa_jax.pipeline.pretrained.token_tasks import TokenTasks
 from tsa_jax.training import memory
 
-_SIDE = 112
+if TYPE_CHECKING:
+    from tsa_jax.pipeline.predictor import Predictor
+
 _IMAGES, _CLASSES = 20, 64
 _TASKS_PER_DOMAIN = 300
 
@@ -41,7 +45,7 @@ class ImageFeatures(Images):
     ) -> None:
         network = open_network(given)
         super().__init__(
-            dataset, given if "image_size" in given else given.knowing(image_size=_SIDE), trained
+            dataset, given if "image_size" in given else given.knowing(image_size=SIDE), trained
         )
         self.facts["weights_sha256"] = network.sha256
         depth, size = network.module.depth, self.facts["image_size"]
@@ -50,7 +54,7 @@ class ImageFeatures(Images):
             raise UserError(f"--adapted_blocks={blocks} is more than the network's {depth} blocks.")
         self._names = features.adapted_names(depth) + ([features.TOKENS] if blocks else [])
         if not isinstance(dataset[0], str):  # Decoded already, and perhaps for a small network.
-            size = max(size, _SIDE)
+            size = max(size, SIDE)
         side = max(1, round(size / network.module.stride)) * network.module.stride
         if trained:
             side, self._names = trained["notes"]["side"], list(trained["notes"]["features"])
@@ -66,14 +70,16 @@ class ImageFeatures(Images):
         return problem._replace(support=problem.support._replace(inputs=inputs))
 
     @classmethod
-    def encoder(cls, config: Config, notes: Record) -> Callable[[np.ndarray], Rows]:
-        extract = Extractor(open_network(config), notes["side"], config.adapted_blocks)
-
-        def read(pixels: np.ndarray) -> Rows:
-            records = np.stack(list(extract(pixels)))
-            return {name: np.ascontiguousarray(records[name]) for name in notes["features"]}
-
-        return read
+    def predict(
+        cls,
+        model: "Predictor",
+        support: Any,
+        queries: Any,
+        adapt: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        tuner = RunTuner(model, adapt)
+        return labelling.label_images(model, tuner.encode, support, queries, tuner, **options)
 
     def notes(self) -> Record:
         record, network = self._extractor.layout, self._extractor.network
@@ -99,6 +105,28 @@ class ImageFeatures(Images):
             return {name: np.zeros(dataset.size(split), record[name]) for name in self._names}
 
         return self._tasks(config, SPLITS, zeros)
+
+    def timing_tasks(self, config: Config) -> ImageTasks:
+        """Tasks of a few classes with random features, which take no time to embed."""
+
+        def noise(dataset: ImageDataset, split: str) -> Rows:
+            rng, record = np.random.default_rng(0), self._extractor.layout
+            shapes = {name: (dataset.size(split), *record[name].shape) for name in self._names}
+            return {name: np.float16(rng.random(x, np.float32)) for name, x in shapes.items()}
+
+        few = {"classes_per_split": max(config.ways, 10)}
+        few["images_per_class"] = config.shots + config.queries
+        return self._tasks(config.updated(few), SPLITS, noise)
+
+    def embedding_seconds(self, tasks: ImageTasks) -> float:
+        """How long the images that are not in the cache will take, from the time of a few."""
+        extractor, parts = self._extractor, itertools.product(tasks.datasets, SPLITS)
+        missing = sum(bytes_to_write(extractor, *x) for x in parts) // extractor.layout.itemsize
+        blank = np.zeros((16 * jax.local_device_count(), extractor.size, extractor.size, 3), "u1")
+        for _ in ("compiles", "is timed"):
+            began = time.monotonic()
+            list(extractor(blank[:missing]))
+        return (time.monotonic() - began) * missing / len(blank)
 
     def embedding_call(self) -> Call:
         """The program that computes the features."""
@@ -187,31 +215,4 @@ class ImageFeatures(Images):
 
 def last_blocks(config: Config) -> LastBlocks:
     """The blocks that a run adapts."""
-    return _last_blocks(open_network(config), config.adapted_blocks)
-
-
-_last_blocks = functools.lru_cache(maxsize=1)(LastBlocks)
-
-
-@functools.lru_cache(maxsize=1)
-def _open_once(name: str, sha256: str) -> Pretrained:
-    """The checksum is only a key, so that other weights in the same folder are read anew."""
-    return open_pretrained(name)
-
-
-def open_network(config: Config) -> Pretrained:
-    """The frozen network that settings name, unless its weights are not the ones they ask for."""
-    published, folder = PUBLISHED.get(config.network), config.weights
-    wanted = config.weights_sha256 or (published.sha256 if published else "")
-    which = f" whose model.safetensors has the SHA-256 {wanted}" if wanted else ""
-    if config.network == IN_FOLDER and not folder:
-        raise UserError(f"Give the pretrained checkpoint{which} as --network=FOLDER.")
-    name = folder or config.network
-    network = _open_once(name, wanted) if wanted else open_pretrained(name)
-    if wanted and network.sha256 != wanted:
-        _open_once.cache_clear()
-        raise UserError(
-            f"{network.name} has other weights than this run is for (SHA-256 {network.sha256}). "
-            f"Give the checkpoint{which} as --network=FOLDER, or train in a new --workdir."
-        )
-    return network
+    return last_blocks_of(open_network(config), config.adapted_blocks)

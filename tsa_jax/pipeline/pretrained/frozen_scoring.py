@@ -26,9 +26,11 @@ from tsa_jax.learners.frozen_head import frozen_head
 from tsa_jax.models.pretrained import features
 from tsa_jax.models.pretrained.feature_cache import cached_features
 from tsa_jax.models.pretrained.loading import IMAGE_SIZE, Pretrained, open_pretrained
+from tsa_jax.pipeline.pretrained import predict_scoring
+from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.pipeline.request import split_datasets
 from tsa_jax.pipeline.scoring import results_record
-from tsa_jax.training.evaluation import evaluate
+from tsa_jax.training.evaluation import estimate, evaluate
 
 _CAPS = {"images_per_class": 40, "classes_per_split": 64}
 _READING = ("class_depth", "bit_depth")
@@ -37,9 +39,22 @@ _OTHERS = ("dataset", "data_dir", "all_test", "seed", "episodes", "task_chunk", 
 _SETTINGS = (*_READING, *_SHAPE, *_OTHERS, "image_size")
 
 
-def score_frozen(name: str | os.PathLike[str], split: str = "test", **given: Any) -> Record:
-    """The accuracy and the mean confidence of the frozen head on a pretrained network."""
+def score_frozen(
+    name: str | os.PathLike[str],
+    split: str = "test",
+    *,
+    as_predict: bool = False,
+    adapt: bool | None = None,
+    **given: Any,
+) -> Record:
+    """The accuracy and the mean confidence of the frozen head on a pretrained network.
+
+    Args:
+        as_predict: Score a `Classifier` with this `adapt`, and keep the head as its baseline.
+    """
     network = open_pretrained(name)
+    if as_predict:
+        given.setdefault("episodes", predict_scoring.EPISODES)
     config, tasks = open_tasks(network, split, **given)
     tasks.features(split)
     found = evaluate(
@@ -74,11 +89,20 @@ def score_frozen(name: str | os.PathLike[str], split: str = "test", **given: Any
     facts += [split, config.seed, config.episodes]
     facts += [config.query_dirichlet] if config.query_dirichlet else []
     details = {"frozen": {"revision": network.revision, "sha256": network.sha256}}
-    scores = Scores(tasks.domains, {MODEL: found["accuracy"].per_episode}, None, details)
-    results, confidence = results_record(heading, facts, scores, {}), found["confidence"]
-    results["confidence"], results["confidence_ci95"] = confidence.mean, confidence.ci95
-    for domain, part in results["by_domain"].items():
-        part["confidence"], part["confidence_ci95"] = confidence.by_domain[domain]
+    scores, confidence = {MODEL: found["accuracy"].per_episode}, found["confidence"].per_episode
+    if as_predict:
+        make = partial(Classifier, network=network, image_size=config.image_size, adapt=adapt)
+        ours, confidence = predict_scoring.score_episodes(
+            lambda support, queries: make(support).predict(queries), tasks, config, split
+        )
+        scores = {MODEL: ours, "frozen": scores[MODEL]}
+        heading["method"] = f"{os.path.basename(os.path.abspath(network.name))} as predict"
+        heading["config"] = {"network": network.name, **settings, "adapt": adapt}
+    results = results_record(heading, facts, Scores(tasks.domains, scores, None, details), {})
+    count = len(tasks.domains)
+    results["confidence"], results["confidence_ci95"] = estimate(confidence, count)
+    for i, part in enumerate(results["by_domain"].values()):
+        part["confidence"], part["confidence_ci95"] = estimate(confidence[i::count])
     return results
 
 

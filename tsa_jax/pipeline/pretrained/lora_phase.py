@@ -6,39 +6,27 @@ output is whitened, and validation chooses how much weight their logits get.
 
 import logging
 from collections.abc import Sequence
-from typing import NamedTuple
 
-import jax
 import numpy as np
-import optax
 
 from tsa_jax.core import parallel
 from tsa_jax.core.parallel import Call
-from tsa_jax.core.types import Array, Clustered, Learner, Metrics, PyTree
+from tsa_jax.core.types import Clustered, PyTree
 from tsa_jax.data import draws
 from tsa_jax.learners import fallback
-from tsa_jax.learners.lora_head import TUNED, LoraParams, prototype_loss
+from tsa_jax.learners.lora_head import TUNED, LoraParams
 from tsa_jax.models import adapter
 from tsa_jax.models.pretrained.features import TOKENS
 from tsa_jax.pipeline.phase import Run
 from tsa_jax.pipeline.pretrained.cluster_classes import class_shares, training_classes
 from tsa_jax.pipeline.pretrained.token_tasks import TokenTasks
 from tsa_jax.pipeline.recipe import title_of
-from tsa_jax.training import dispatch, loop, optimizers
+from tsa_jax.training import dispatch
 from tsa_jax.training.evaluation import evaluate
-from tsa_jax.training.updates import Update, meta_update
+from tsa_jax.training.lora_training import CLASSES, EXAMPLES, Group, adapter_update, train_adapters
 
-# Chosen on validation classes: see docs/adapters.md.
-_CLASSES, _EXAMPLES, _RATE = 10, 2, 3e-3
 _SHARES = (0.0, 0.4, 0.6, 0.8, 1.0)
 _log = logging.getLogger(__name__)
-
-
-class _Group(NamedTuple):
-    """The tokens of `_EXAMPLES` images of each of a few classes, and their adapter's number."""
-
-    tokens: Array
-    adapter: Array
 
 
 class _Groups:
@@ -58,7 +46,7 @@ class _Groups:
         sizes = [len(dataset.classes("train")) for dataset in tasks.datasets]
         self._dataset_of, self._ways = (
             np.repeat(np.arange(len(sizes)), sizes),
-            min(_CLASSES, *sizes),
+            min(CLASSES, *sizes),
         )
 
     def sample(self, split: str, indices: np.ndarray) -> PyTree:
@@ -73,10 +61,10 @@ class _Groups:
         )
         same_dataset = self._dataset_of == self._dataset_of[first.argmax(1), None]
         classes = np.argsort(np.where(same_dataset, -rest, np.inf), 1)[:, : self._ways]
-        positions = draws.distinct(draws.split(keys[2], self._ways), counts[classes], _EXAMPLES)
+        positions = draws.distinct(draws.split(keys[2], self._ways), counts[classes], EXAMPLES)
         rows = ((np.cumsum(counts) - counts)[classes, None] + positions).reshape(len(indices), -1)
         tokens = self._tasks.features("train")[TOKENS][rows]
-        return _Group(tokens, (indices % self._adapters).astype(np.int32))
+        return Group(tokens, (indices % self._adapters).astype(np.int32))
 
 
 def train(name: str, run: Run, params: PyTree) -> PyTree:
@@ -84,22 +72,21 @@ def train(name: str, run: Run, params: PyTree) -> PyTree:
     config, tasks, each = run.plan.config, run.tasks, fallback.learned_parts(params)
     shares = class_shares(run, by_cluster=config.clustered)
     with run.directory.training(f"{name}_lora") as outputs:
-        stack = loop.train(
-            _update(run),
-            _stacked([part.lora for part in each]),
+        loras = train_adapters(
+            tasks.blocks.model(config.lora_rank),
+            [part.lora for part in each],
             _Groups(tasks, shares, len(each)),
             steps=config.lora_steps,
-            meta_batch=len(shares),
-            schedule=optimizers.schedule("one_cycle", config.lora_steps),
+            groups_per_step=len(shares),
+            task_chunk=config.task_chunk,
             seed=config.seed,
             label=f"Training the LoRA of {title_of(config, name)}",
             **outputs,
         )
-    trained = []
-    for i, classes in enumerate(training_classes(run, len(each))):
-        lora = jax.tree.map(lambda x, i=i: x[i], stack)
-        whitening = each[i].whitening | _whitening(run, lora, classes)
-        trained.append(each[i]._replace(lora=lora, whitening=whitening))
+    trained = [
+        part._replace(lora=lora, whitening=part.whitening | _whitening(run, lora, classes))
+        for part, lora, classes in zip(each, loras, training_classes(run, len(each)), strict=True)
+    ]
     return _with_best_shares(run, params, trained)
 
 
@@ -108,25 +95,9 @@ def calls(is_clustered: bool, run: Run, clusters: int) -> list[Call]:
     groups = clusters if run.plan.config.clustered else len(run.tasks.domains)
     adapters, lora = groups if is_clustered else 1, run.plan.placeholders().learned.lora
     source = _Groups(run.tasks, np.ones((groups, len(run.tasks.counts("train")))), adapters)
-    step = dispatch.step_call(_update(run), parallel.placeholders(lora, adapters), source, groups)
+    update = adapter_update(run.tasks.blocks.model_of(lora), run.plan.config.task_chunk)
+    step = dispatch.step_call(update, parallel.placeholders(lora, adapters), source, groups)
     return [step, run.tasks.blocks.call(lora, run.plan.problem.support.inputs[TOKENS].shape[1:])]
-
-
-def _update(run: Run) -> Update:
-    blocks = run.tasks.blocks.model(run.plan.config.lora_rank)
-
-    def loss(stack: PyTree, key: jax.Array, group: _Group) -> tuple[jax.Array, Metrics]:
-        features = blocks.apply(jax.tree.map(lambda x: x[group.adapter], stack), group.tokens)[0]
-        targets = np.eye(len(features) // _EXAMPLES, dtype=np.float32).repeat(_EXAMPLES, 0)
-        return prototype_loss(features, targets), {}
-
-    def make() -> Update:
-        learner = Learner(None, None, loss, None)  # type: ignore[arg-type]  # Only `loss` is used.
-        return meta_update(
-            learner, optax.adam(_RATE, b2=0.99), task_chunk=run.plan.config.task_chunk
-        )
-
-    return run.plan.cached("lora", make)
 
 
 def _whitening(run: Run, lora: PyTree, classes: adapter.Classes) -> PyTree:
@@ -165,7 +136,3 @@ def _with_best_shares(run: Run, params: PyTree, each: Sequence[LoraParams]) -> P
     best = [_SHARES[i] for i in np.argmax([totals(share) for share in _SHARES], 0)]
     _log.info("Validation gives the LoRA's logits a weight of %s.", ", ".join(map(str, best)))
     return with_shares(best)
-
-
-def _stacked(trees: Sequence[PyTree]) -> PyTree:
-    return jax.tree.map(lambda *each: np.stack(each), *trees)
