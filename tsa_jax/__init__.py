@@ -16,11 +16,11 @@ from tsa_jax.core.types import Adapted, Batch, Clustered, Learner, Padded, Task,
 from tsa_jax.io.checkpoints import Checkpoints
 from tsa_jax.models.grafting import graft
 from tsa_jax.pipeline.exporting import save
-from tsa_jax.pipeline.loading import load
 from tsa_jax.pipeline.predictor import Predictor
 from tsa_jax.pipeline.pretrained.classifier import Classifier
 from tsa_jax.pipeline.run import run
 from tsa_jax.pipeline.scoring import score
+from tsa_jax.pipeline.stored_models import load
 from tsa_jax.training.cluster_pass import cluster_tasks, control
 from tsa_jax.training.evaluation import estimate, evaluate
 from tsa_jax.training.loop import initialize, train

@@ -21,6 +21,7 @@ from experiments.benchmarks import processes
 from tsa_jax.cli import runtime
 from tsa_jax.io import model_file
 from tsa_jax.pipeline import presets, trained
+from tsa_jax.pipeline.predictor import load_predictor
 
 _SIZE = flags.DEFINE_integer("image_size", 224, "The side of the images, for memory.")
 _SUPPORT = flags.DEFINE_integer("support", 100, "The smaller number of support images.")
@@ -90,7 +91,7 @@ def _memory() -> None:
 def _accuracy(path: str) -> None:
     logging.getLogger("tsa_jax").setLevel(logging.ERROR)
     data = tsa_jax.data.load_dataset(_DATASET.value, data_dir=_DATA_DIR.value)[0]
-    predictor, rng, scores = tsa_jax.load(path), np.random.default_rng(0), []
+    predictor, rng, scores = load_predictor(path), np.random.default_rng(0), []
     for _ in range(_EPISODES.value):
         names = rng.choice(data.classes("test"), _WAYS, replace=False).tolist()
         images = {name: rng.permutation(data.images("test", name)) for name in names}

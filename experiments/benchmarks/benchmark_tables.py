@@ -21,6 +21,7 @@ from absl import app, flags
 import tsa_jax
 from tsa_jax.data.tables.table import read_table
 from tsa_jax.kinds.tables.table_prediction import to_csv
+from tsa_jax.pipeline.predictor import load_predictor
 
 _ROWS = flags.DEFINE_integer("rows", 100_000, "Rows in the smaller table.", lower_bound=2000)
 _ROWS_A_TASK = 100
@@ -50,7 +51,7 @@ def measure(folder: pathlib.Path, rows: int) -> dict[str, float]:
     jobs: dict[str, Callable[[], object]] = {
         "Read": lambda: read_table(path, "shop", "sales"),
         "Train and score, with rivals": lambda: tsa_jax.run(run, dataset=path, **_SETTINGS),
-        "Predict every row": lambda: to_csv(tsa_jax.load(run).predict(path, path)),
+        "Predict every row": lambda: to_csv(load_predictor(run).predict(path, path)),
     }
     seconds = {}
     for name, job in jobs.items():

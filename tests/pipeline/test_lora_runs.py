@@ -167,7 +167,9 @@ def test_evaluate_scores_what_predict_does_beside_the_model_as_trained(run):
 
 def test_timing_a_run_embeds_none_of_its_images(domains, tmp_path, monkeypatch):
     monkeypatch.setenv("TSA_JAX_CACHE", str(tmp_path / "cache"))
-    found = tsa_jax.run(tmp_path / "run", dataset=domains[:2], dry_run=True, **SMALL)
+    found = tsa_jax.run(
+        tmp_path / "run", dataset=domains[:2], dry_run=True, **SMALL | {"lora_steps": 1000}
+    )
     assert min(found["estimated_seconds"][phase] for phase in ("embedding", "tsa_lora")) > 0
     assert not (tmp_path / "cache" / "features").exists()
 

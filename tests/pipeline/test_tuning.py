@@ -104,14 +104,13 @@ def test_steps_are_tried_only_on_hard_examples_and_kept_only_if_they_help(steps)
     assert len(steps) == 1 and "did not help" in guessing.report
 
 
-def test_labels_without_signal_give_probabilities_near_chance(steps):
-    images, rng = np.stack([image("red", 0, i) for i in range(40)]), np.random.default_rng(0)
-    network, sure = TOY | {"network": open_pretrained(CHECKPOINT)}, []
-    for _ in range(20):
-        *classes, queries = np.split(rng.permutation(images), [6, 12, 18, 24])
+def test_labels_without_signal_seldom_lead_it_to_other_layers(steps):
+    network, used = TOY | {"network": open_pretrained(CHECKPOINT)}, 0
+    for draw in range(20):
+        classes = np.split(np.stack([image("red", 0, 24 * draw + i) for i in range(24)]), 4)
         found = tsa_jax.Classifier(dict(zip("abcd", classes, strict=True)), **network)
-        sure.append(found.predict(queries).probabilities.max(1).mean())
-    assert np.mean(sure) < 1 / 4 + 0.05
+        used += "also uses" in found.report
+    assert used <= 2
 
 
 def test_an_adapter_never_trains_on_the_examples_that_test_it(monkeypatch):

@@ -4,6 +4,7 @@
 so a weighted mean of their logits is usually better than either.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -41,7 +42,7 @@ class LoraParams(NamedTuple):
     share: Array
 
 
-def prototype_loss(features: jax.Array, targets: jax.Array) -> jax.Array:
+def prototype_loss(features: jax.Array, targets: Array) -> jax.Array:
     """The cross-entropy of classifying each example by the class means of all the others.
 
     This is the loss of Prototypical Networks with cosines, in which every example is both support
@@ -111,6 +112,6 @@ def with_lora(learner: Learner, blocks: Model, whiten: Model) -> Learner:
     return Learner(init, adapt, WithPostUpdate(loss, post_update), predict)
 
 
-def frozen_features(inputs: Features) -> Features:
+def frozen_features(inputs: Mapping[str, Array]) -> dict[str, Array]:
     """The inputs that do not go through the adapted blocks."""
     return {name: x for name, x in inputs.items() if name not in (TOKENS, TUNED)}

@@ -41,7 +41,8 @@ def is_long(run: Run) -> bool:
     steps = {phase.name: phase.steps for phase in phases.model_phases(run.plan)}
     meta_steps = steps["meta"] + steps.get("tsa", 0)
     supervised_steps = sum(steps.values()) - meta_steps
-    values = meta_steps * config.meta_batch * batches.task_size(run.tasks, "train")
+    tasks = run.plan.recipe.trial_tasks(run.data, run.tasks, config)
+    values = meta_steps * config.meta_batch * batches.task_size(tasks, "train")
     values += supervised_steps * config.warm_batch * 3 * config.image_size**2
     return sum(steps.values()) > _MANY_STEPS or values > _MANY_VALUES
 
@@ -50,7 +51,8 @@ def measure(run: Run, train: Train, runs: int = 1) -> dict[str, float]:
     """The seconds that each phase should take, and validation and the test, in so many runs."""
     plan, config, began = run.plan, run.plan.config, time.monotonic()
     _log.info("Timing a few steps of each phase.")
-    run, once = plan.recipe.for_timing(run)
+    once = plan.recipe.preparation_seconds(run)
+    run = run._replace(tasks=plan.recipe.trial_tasks(run.data, run.tasks, config))
     with tempfile.TemporaryDirectory(prefix="tsa-jax-") as folder, _quietly():
         trial = _shortened(run, folder)
         with trial.directory.claimed(trial.about, check=lambda: None):
@@ -127,7 +129,7 @@ def _shortened(run: Run, folder: str) -> Run:
     group = dispatch.block_steps(run.tasks, "host", config.meta_batch)[0]
     most = dict.fromkeys(("more_steps", "cluster_steps"), max(_TRIAL_STEPS, 4 * group))
     most |= {"cluster_warm_steps": _TRIAL_STEPS, "validations": 1, "val_episodes": 1}
-    most |= {"warm_steps": _TRIAL_STEPS, "steps": most["cluster_steps"], "lora_steps": 4}
+    most |= {"warm_steps": _TRIAL_STEPS, "steps": most["cluster_steps"], "lora_steps": 4 * group}
     # An untrained network may find no groups, so each domain is taken to become a cluster.
     clusters = len(run.tasks.domains) if config.clusters == AUTO else config.clusters
     most["cluster_tasks"] = _TRIAL_TASKS_PER_CLUSTER * max(clusters, jax.device_count())

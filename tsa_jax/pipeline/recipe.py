@@ -108,9 +108,13 @@ class Recipe:
         """A model's or a control's `last` phase of meta-training, and any that must follow it."""
         return [last]
 
-    def for_timing(self, run: Run) -> tuple[Run, dict[str, float]]:
-        """The run to time a few steps of, and the seconds of any phase that it leaves out."""
-        return run, {}
+    def trial_tasks(self, data: TaskKind, tasks: TaskSource, config: Config) -> TaskSource:
+        """Tasks shaped as `tasks` are, for checks and timing, that need no long preparation."""
+        return tasks
+
+    def preparation_seconds(self, run: Run) -> dict[str, float]:
+        """How long that preparation should take, by the name of its phase."""
+        return {}
 
     # Controls and baselines.
 

@@ -98,7 +98,7 @@ def prepare(
     inherited = reuse.inherit(request, folder)
     plan, data = _resolve(inherited, resuming.earlier_defaults(record, request.given))
     tasks = data.placeholder_tasks(plan.config) if shapes_only else data.tasks(plan.config)
-    checks.check_plan(plan, data, tasks)
+    checks.check_plan(plan, data, plan.recipe.trial_tasks(data, tasks, plan.config))
     _refuse_unused(request, folder, plan, data, record)
     directory = workdir.Workdir(folder, plan.config.checkpoint_every, profile=profile)
     if shapes_only:

@@ -13,7 +13,7 @@ from tsa_jax.core.notices import counted
 from tsa_jax.data.readers import spreadsheets
 from tsa_jax.io.files import write_atomically
 from tsa_jax.models.pretrained.loading import DEFAULT
-from tsa_jax.pipeline import loading, predictor
+from tsa_jax.pipeline import predictor, stored_models
 
 _EARLIER_ROWS = rb"[^\n]*,known_rows(,cluster)?\r?\n"
 
@@ -42,11 +42,11 @@ def _predict(values: flags.FlagValues, arguments: list[str]) -> None:
             raise UserError("A table's rows need a trained model. Give --workdir or --model.")
         runtime.prepare()
         return predict_images.by_pretrained(values.network or DEFAULT, values, arguments, wanted)
-    if loading.is_classifier(source):
+    if stored_models.is_classifier(source):
         fixed = *predict_images.WITH_A_MODEL, "image_size", "bit_depth", "adapt"
         _refuse(values, fixed, "cannot be changed in a saved classifier")
         runtime.prepare()
-        classifier = loading.load_classifier(source, values.network)
+        classifier = stored_models.load_classifier(source, values.network)
         return predict_images.by_saved_classifier(classifier, values, arguments, wanted)
     _refuse(values, predict_images.WITHOUT_A_MODEL, "is for images, without --workdir and --model")
     runtime.prepare(spread=False, lean=True)

@@ -120,7 +120,7 @@ def label_images(
         raise UserError("Adaptation diverged on this support set. Try other examples.")
     weights = np.exp(logits - logits.max(1, keepdims=True))
     labels = [known.classes[i] for i in logits.argmax(1)]
-    probabilities = np.float32(weights / weights.sum(1, keepdims=True))
+    probabilities = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
     return Predictions(labels, probabilities, known.classes, asked.paths, cluster, asked.skipped)
 
 

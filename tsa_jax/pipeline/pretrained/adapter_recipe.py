@@ -117,10 +117,12 @@ class AdapterRecipe(Recipe):
         gating = functools.partial(_gating_calls, is_clustered)
         return [*phases, Phase(f"{last.name}_gates", _set_gates, last.file, calls=gating)]
 
-    def for_timing(self, run: Run) -> tuple[Run, dict[str, float]]:
+    def trial_tasks(self, data: TaskKind, tasks: TaskSource, config: Config) -> TaskSource:
+        return data.random_tasks(config) if isinstance(data, ImageFeatures) else tasks
+
+    def preparation_seconds(self, run: Run) -> dict[str, float]:
         assert isinstance(run.data, ImageFeatures)
-        seconds = {"embedding": run.data.embedding_seconds(run.tasks)}
-        return run._replace(tasks=run.data.timing_tasks(run.plan.config)), seconds
+        return {"embedding": run.data.embedding_seconds(run.tasks)}
 
     def control_kinds(self, config: Config) -> list[str]:
         return ["wide"]

@@ -115,7 +115,8 @@ class Classifier:
         each = zip(photos, photos.hashes, strict=True)
         rows, images = [], _shown(each, "Labelling", len(photos))
         while block := list(itertools.islice(images, _BLOCK)):
-            rows.append(self._probabilities(*zip(*block, strict=True), none_of_these))
+            pixels, hashes = zip(*block, strict=True)
+            rows.append(self._probabilities(pixels, hashes, none_of_these))
         probabilities = np.concatenate(rows)
         classes = (*self.classes, NONE_OF_THESE) if none_of_these else self.classes
         paths = [x.image if isinstance(x.image, pathlib.Path) else None for x in photos.examples]
@@ -245,7 +246,7 @@ class Classifier:
         logits, outsider = map(_finite, _answer(self._head, features[self._last]))
         if self._heads:
             tokens = (record[TOKENS] for record in padded(self._small))
-            layers = {name: features[name] for name in features.dtype.names}
+            layers = {name: features[name] for name in features.dtype.names or ()}
             logits = self._heads.logits(logits, layers, tokens)
         probabilities, none = _softmax(logits), outsider[:, None]
         if none_of_these:

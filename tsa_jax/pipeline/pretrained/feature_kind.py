@@ -106,13 +106,13 @@ class ImageFeatures(Images):
 
         return self._tasks(config, SPLITS, zeros)
 
-    def timing_tasks(self, config: Config) -> ImageTasks:
+    def random_tasks(self, config: Config) -> ImageTasks:
         """Tasks of a few classes with random features, which take no time to embed."""
 
         def noise(dataset: ImageDataset, split: str) -> Rows:
             rng, record = np.random.default_rng(0), self._extractor.layout
             shapes = {name: (dataset.size(split), *record[name].shape) for name in self._names}
-            return {name: np.float16(rng.random(x, np.float32)) for name, x in shapes.items()}
+            return {name: rng.random(x, np.float32).astype("f2") for name, x in shapes.items()}
 
         few = {"classes_per_split": max(config.ways, 10)}
         few["images_per_class"] = config.shots + config.queries

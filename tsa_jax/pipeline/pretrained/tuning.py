@@ -212,7 +212,7 @@ def _calibrated(
     """The weights, scaled so that confidence follows held-out accuracy, without the zero ones."""
     scale = 1.0
     if len(truth):
-        logits = np.float32(_mixed(weights, scores))
+        logits = _mixed(weights, scores).astype(np.float32)
         targets = np.eye(logits.shape[1], dtype=np.float32)[truth]
         scale = float(np.exp(_log_scale(logits, targets)))
     return {name: scale * x for name, x in weights.items() if x > 0 or name in (BASE, TUNED)}
