@@ -194,6 +194,21 @@ def test_extending_keeps_the_old_clusters_and_their_scores(run, extended, domain
     assert again["per_episode"] == run[1]["per_episode"]
 
 
+def test_a_run_from_scratch_can_be_extended_unless_it_has_no_centroids(domains, tmp_path):
+    budget = {"cluster_tasks": 8, "cluster_steps": 2, "clusters": 1, "validations": 1, **TASKS}
+    network = {"image_size": 8, "filters": 2, "depth": 1, "head": "linear", "warm_steps": 0}
+    first = {"dataset": domains[0], "steps": 0, "inner_steps": 1, **network, **budget}
+    tsa_jax.run(tmp_path / "old", **first)
+    tsa_jax.run(tmp_path / "new", extend=tmp_path / "old", dataset=domains[1], **budget)
+    old, new = (trained.open_trained(tmp_path / name, {}).params for name in ("old", "new"))
+    jax.tree.map(np.testing.assert_array_equal, old.initialization(0), new.initialization(0))
+    assert len(new.centroids) == 2
+    single = tmp_path / "single"
+    tsa_jax.run(single, dataset=domains[0], method="maml", steps=0, **network, **TASKS)
+    with pytest.raises(UserError, match="routed to by their centroids"):
+        tsa_jax.run(tmp_path / "other", extend=single, dataset=domains[1])
+
+
 def test_extending_refuses_another_network_known_data_and_other_routes(
     run, extended, domains, tmp_path
 ):
@@ -205,6 +220,7 @@ def test_extending_refuses_another_network_known_data_and_other_routes(
         (run, {"dataset": domains[1:]}, "was trained on green already"),
         (extended, {"dataset": domains[0]}, "was trained on red already"),
         (run, {"inner_steps": 4}, "would answer differently"),
+        (run, {"method": "maml"}, "--extend adds clusters"),
         (run, {"control": True}, "takes no --control"),
         (run, {"init_from": extended[0]}, "takes no --init_from"),
     ]:

@@ -194,6 +194,7 @@ def test_images_are_embedded_once_and_an_unwritable_cache_stops_nothing(tmp_path
         return extract(extractor, images)
 
     monkeypatch.setattr(Extractor, "__call__", counting)
+    monkeypatch.setattr("tsa_jax.models.pretrained.feature_cache.free_bytes", lambda: 10**12)
     network = {**TOY, "network": open_pretrained(CHECKPOINT), "adapt": False}
     monkeypatch.setenv("TSA_JAX_CACHE", str(tmp_path))
     found = [tsa_jax.Classifier(examples(), **network).predict(QUERIES) for _ in range(2)]

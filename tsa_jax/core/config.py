@@ -389,6 +389,10 @@ class Config(
                 "--extend leaves the earlier run's model as it is, so it takes no --control, "
                 "--fall_back or --more_steps.",
             ),
+            (
+                bool(self.extend) and not self.clustered,
+                f"--extend adds clusters, and {self.label} has none. Leave out --method.",
+            ),
             (not self.controls, f"--controls needs one or more of: {', '.join(CONTROLS)}."),
             (
                 self.control and not self.clustered,

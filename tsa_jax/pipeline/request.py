@@ -13,7 +13,8 @@ from tsa_jax.io.files import is_url
 from tsa_jax.kinds.kind import Record, TaskKind
 from tsa_jax.learners.registry import METHODS, method_names
 from tsa_jax.models.architectures import NETWORKS
-from tsa_jax.models.pretrained.hub import IN_FOLDER
+from tsa_jax.models.pretrained.hub import IN_FOLDER, TEXT_ENCODERS
+from tsa_jax.models.pretrained.loading import not_for_images
 from tsa_jax.pipeline import user_code
 from tsa_jax.pipeline.kinds import kind_of
 from tsa_jax.pipeline.user_code import Code
@@ -53,6 +54,8 @@ def read_request(settings: Mapping[str, Any]) -> Request:
             code[flag] = user_code.load(flag, values[0] if len(values) == 1 else values)
         checked[flag] = check_setting(flag, code[flag].reference if flag in code else given[flag])
     check_name("method", checked.get("method", ""), method_names())
+    if checked.get("network") in TEXT_ENCODERS:
+        raise not_for_images(checked["network"])
     check_name("network", checked.get("network", ""), NETWORKS)
     for flag in ("dataset", "data_dir", "weights"):
         if url := next(filter(is_url, as_text(checked.get(flag, "")).split(",")), None):

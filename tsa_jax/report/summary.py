@@ -110,6 +110,8 @@ def _budget(config: Record, results: Record) -> str:
         parts.append(f"{clustered:,} cluster supervised")
     if "usage" in results:
         parts.append(f"{config['cluster_steps']:,} cluster")
+    if config.get("adapted_blocks"):
+        parts.append(f"{config['lora_steps']:,} LoRA")
     seconds = sum(s for phase, s in results.get("seconds", {}).items() if "control" not in phase)
     took = f", {seconds / 60:.1f} minutes" if seconds else ""
     if took and (count := results.get("devices")):

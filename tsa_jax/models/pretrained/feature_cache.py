@@ -12,6 +12,7 @@ import hashlib
 import io
 import itertools
 import pathlib
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ from tsa_jax.models.pretrained.features import Extractor
 
 _VERSION = 1  # Raise it when the features of an image change.
 _FILE_IMAGES = 20
-_LOOSE_BLOCK, _MOST_LOOSE = 100, 20_000  # Images in memory at once, and the most a call caches.
+_LOOSE_BLOCK = 100  # The loose images in memory at once.
+_SPARE_BYTES = 2 * 10**9  # Loose images are not cached on a disk with less room than this.
 
 
 class _Piece(NamedTuple):
@@ -84,10 +86,17 @@ def cached_photos(
         for piece, rows in zip(block, stored, strict=True):
             if rows is None:
                 rows = next(fresh)[None]
-                if start < _MOST_LOOSE:
-                    with contextlib.suppress(OSError):
+                with contextlib.suppress(OSError):
+                    if free_bytes() > _SPARE_BYTES:
                         _write(piece, rows)
             yield rows[0]
+
+
+def free_bytes() -> int:
+    """The room on the cache's disk."""
+    return shutil.disk_usage(
+        next(x for x in (cache_root(), *cache_root().parents) if x.exists())
+    ).free
 
 
 def bytes_to_write(extractor: Extractor, dataset: ImageDataset, split: str) -> int:

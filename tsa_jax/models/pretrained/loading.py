@@ -91,10 +91,10 @@ def open_pretrained(name: str | os.PathLike[str] = DEFAULT) -> Pretrained:
     """
     name = os.fspath(name)
     if name in hub.TEXT_ENCODERS:  # Refused before it is downloaded.
-        raise _not_for_images(name)
+        raise not_for_images(name)
     module, params, sha256 = _open(name)
     if isinstance(module, bert.Bert):
-        raise _not_for_images(name)
+        raise not_for_images(name)
     if module.input_scale != IMAGENET_SCALE:  # The same weights then give other features.
         sha256 = hashlib.sha256(json.dumps([sha256, module.input_scale]).encode()).hexdigest()
     revision = hub.PUBLISHED[name].revision if name in hub.PUBLISHED else None
@@ -214,7 +214,8 @@ def _read_json(path: pathlib.Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({reason(error)}). Copy it again.") from error
 
 
-def _not_for_images(name: str) -> UserError:
+def not_for_images(name: str) -> UserError:
+    """The error for a text encoder that was given where an image network is needed."""
     return UserError(
         f"{name} is a text encoder, and runs, commands and Classifier take an image network, such "
         f"as {' or '.join(hub.PUBLISHED)}. For text, use tsa_jax.models.load_pretrained in Python."

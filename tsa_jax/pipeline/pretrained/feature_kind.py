@@ -1,7 +1,6 @@
 """The inputs of an adapter: image episodes with a frozen network's features in place of pixels."""
 
 import itertools
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -21,7 +20,7 @@ from tsa_jax.kinds.images import labelling
 from tsa_jax.kinds.images.image_kind import Images
 from tsa_jax.kinds.kind import SPLITS, Problem, Record
 from tsa_jax.models.pretrained import features
-from tsa_jax.models.pretrained.feature_cache import bytes_to_write, cached_features
+from tsa_jax.models.pretrained.feature_cache import bytes_to_write, cached_features, free_bytes
 from tsa_jax.models.pretrained.features import Extractor
 from tsa_jax.models.pretrained.hub import PUBLISHED
 from tsa_jax.models.pretrained.last_blocks import BLOCKS, SIDE, LastBlocks, last_blocks_of
@@ -164,12 +163,11 @@ class ImageFeatures(Images):
         """Refuses features that would not fit in memory or in the cache, before any is computed."""
         extractor, parts = self._extractor, list(itertools.product(datasets, splits))
         images = sum(dataset.size(split) for dataset, split in parts)
-        disk = next(x for x in (cache_root(), *cache_root().parents) if x.exists())
         in_memory = images * sum(extractor.layout[name].itemsize for name in self._names)
         on_disk = sum(bytes_to_write(extractor, *part) for part in parts)
         for need, have, where in (
             (in_memory, memory.on_host(), "memory"),
-            (on_disk, shutil.disk_usage(disk).free, f"{cache_root()} (TSA_JAX_CACHE moves it)"),
+            (on_disk, free_bytes(), f"{cache_root()} (TSA_JAX_CACHE moves it)"),
         ):
             if need > have:
                 raise UserError(
