@@ -28,7 +28,7 @@ RECIPES = {
     "default": [],
     "pretrained": ["--network=dinov2_small"],
 }
-_SHOWN = ("embedding", "warm_start", "meta", "clustering_fit", "tsa", "test_score")
+_SHOWN = ("embedding", "warm_start", "meta", "clustering_fit", "tsa", "tsa_lora", "test_score")
 _LOWERED = {"Arguments": ("argument_bytes", "B"), "Resident": ("resident_bytes", "B")}
 _COMPILED = {"Accessed": ("bytes_per_step", "B"), "Memory": ("memory_bytes", "B")}
 
