@@ -39,8 +39,10 @@ def source(folder):
 
 
 def adapters(folder):
+    """Adapters on the features alone, which were all that the commit had."""
     datasets = [frozen_toys.write_domain(folder, name) for name in ("red", "green")]
     network = {"network": frozen_toys.CHECKPOINT, "image_size": 8, "adapter_rank": 2}
+    network |= {"adapted_blocks": 0}
     tasks = {"dataset": datasets, "ways": 3, "shots": 1, "queries": 3, "val_episodes": 32}
     clusters = {"clusters": 2, "cluster_tasks": 24, "cluster_steps": 4, "control": True}
     return _SHORT | network | tasks | clusters

@@ -78,7 +78,7 @@ def test_the_programs_are_those_that_training_runs(images, tmp_path, monkeypatch
     _, programs = compiling.trace_run(slices.open_slice("cpu:8"), settings)
     assert ran == []
     tsa_jax.run(tmp_path / "run", **settings)
-    real = outlines(one for one in ran if one[0].fn is not parallel._same)  # That only copies.
+    real = outlines(one for one in ran if one[0] is not parallel._copying_program())
     listed = [(one.call.program, jax.eval_shape(lambda x: x, one.call.args)) for one in programs]
     assert outlines(listed) == real and len(real) > 10
 

@@ -254,10 +254,8 @@ class Classifier:
         return probabilities[: len(images)]
 
     def _read(self, examples: Sequence[Example], bits: int | None) -> Photos:
-        label, stride = (
-            "Reading" if len(examples) > _QUIET else None,
-            self._whole.network.module.stride,
-        )
+        label = "Reading" if len(examples) > _QUIET else None
+        stride = self._whole.network.module.stride
         return Photos(_shown(examples, label, len(examples)), self._whole.size, stride, bits)
 
     def _read_support(self, examples: Sequence[Example]) -> Photos:
