@@ -177,3 +177,9 @@ def test_a_rising_score_needs_maximize_and_the_run_then_goes_on(tmp_path):
 def test_a_loss_needs_no_maximize():
     scores = iter([5.0, 2.0, 1.0, 3.0])
     assert_trees_equal(train(validate=lambda _: next(scores), validations=3), train(steps=8))
+
+
+def test_a_checkpoint_may_hold_an_array_with_no_elements(tmp_path):
+    tree = {"slopes": np.zeros((3, 0), np.float32), "mean": np.arange(3.0)}
+    tsa_jax.Checkpoints(tmp_path).save(1, tree, {})
+    np.testing.assert_equal(tsa_jax.Checkpoints(tmp_path).restore(tree)[0], tree)

@@ -51,13 +51,14 @@ class Checkpoints:
         found = self.newest()
         if found is None:
             return None
-        arrays, notes = found
+        expected = named_arrays.flatten(like)
+        arrays, notes = {name: x for name, x in expected.items() if not x.size} | found[0], found[1]
         try:
             tree = named_arrays.unflatten(like, arrays)
         except KeyError as error:
             raise self.foreign(f"another model or optimizer: {error.args[0]} differs") from None
-        for name, expected in named_arrays.flatten(like).items():
-            if arrays[name].shape != expected.shape:
+        for name, array in expected.items():
+            if arrays[name].shape != array.shape:
                 raise self.foreign(f"another model or optimizer: {name} differs")
         return tree, notes
 
@@ -81,6 +82,7 @@ class Checkpoints:
 
     def _write(self, step: int, arrays: dict[str, np.ndarray], notes: dict[str, Any]) -> None:
         target = self.directory / str(step)
+        arrays = {name: x for name, x in arrays.items() if x.size}  # Orbax refuses empty ones.
         record = {
             "format_version": FORMAT_VERSION,
             "notes": notes,
