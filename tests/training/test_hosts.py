@@ -115,3 +115,16 @@ def test_vectors_are_wide_unless_the_user_has_said(events, monkeypatch, given, w
     assert os.environ["XLA_FLAGS"] == given
     widths = [flag for flag in seen[0].split() if "vector_width" in flag]
     assert widths == [f"--xla_cpu_prefer_vector_width={width}"]
+
+
+@pytest.mark.parametrize(("mappings", "traces"), [(40, 1), (60, 2)])
+def test_programs_are_freed_near_the_limit_on_mappings(mappings, traces, tmp_path, monkeypatch):
+    for name, text in (("_MAPPINGS", "a mapping\n" * mappings), ("_MOST_MAPPINGS", "100\n")):
+        (tmp_path / name).write_text(text)
+        monkeypatch.setattr(startup, name, tmp_path / name)
+    traced = []
+    program = jax.pmap(lambda x: traced.append(x.shape) or x)
+    program(np.ones(1))
+    startup.start()
+    program(np.ones(1))
+    assert len(traced) == traces

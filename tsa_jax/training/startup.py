@@ -1,6 +1,7 @@
 """Setting JAX up for a run: devices, hosts and the compilation cache."""
 
 import contextlib
+import gc
 import logging
 import os
 import pathlib
@@ -34,6 +35,8 @@ _LONG_TIMEOUTS = (
 )
 # XLA's own loops use half of an AVX-512 register unless asked. Other processors ignore this.
 _WIDE_VECTORS = "--xla_cpu_prefer_vector_width=512"
+_MAPPINGS = pathlib.Path("/proc/self/maps")
+_MOST_MAPPINGS = pathlib.Path("/proc/sys/vm/max_map_count")
 _log = logging.getLogger(__name__)
 
 
@@ -45,6 +48,7 @@ def start(**given: Any) -> None:
     settings = {
         one.name: one.check(given[one.name]) for one in SETTINGS if given.get(one.name) is not None
     }
+    _free_old_programs()
     joins = _joins_other_hosts(settings)
     with _configured(settings.get("cpu_devices"), spread=True):
         if joins and not jax.distributed.is_initialized():
@@ -55,6 +59,18 @@ def start(**given: Any) -> None:
         parallel.warm_up_collectives()
     else:
         parallel.check_connected()
+
+
+def _free_old_programs() -> None:
+    """Keeps a process that makes many runs within Linux's limit on memory mappings.
+
+    `pmap` never frees a compiled program, and on a CPU those of one run take thousands of mappings.
+    At the limit XLA crashes.
+    """
+    with contextlib.suppress(OSError):  # Other systems have neither these files nor the limit.
+        if _MAPPINGS.read_bytes().count(b"\n") > int(_MOST_MAPPINGS.read_text()) // 2:
+            jax.clear_caches()
+            gc.collect()
 
 
 def _joins_other_hosts(settings: dict[str, Any]) -> bool:
