@@ -30,6 +30,7 @@ def mixture(folder):
 def table(folder):
     columns = {"task_column": "shop", "target_column": "sales", "folds": 2}
     budget = {"steps": 10, "cluster_tasks": 30, "clusters": 2, "episodes": 40}
+    budget |= {"table_format": 1, "cluster_lr": 2e-3}  # That commit's defaults.
     return {"validations": 1, "dataset": STORED / "tables_v1" / "shops.csv"} | columns | budget
 
 

@@ -26,3 +26,14 @@ def test_solves_and_their_gradients_match_lapack_without_calling_it(columns):
     ):
         np.testing.assert_allclose(found, expected, atol=1e-5)
     assert "lapack" not in ours.lower(ROOTS, right).as_text()
+
+
+def test_the_inverse_factor_and_its_two_derivatives_match_lapack():
+    def derivatives(invert):
+        def total(scale):
+            return (invert(scale * ROOTS[0].T @ ROOTS[0] + np.eye(6)) * ROOTS[1, :6]).sum()
+
+        return [jax.jit(f)(0.5) for f in (total, jax.grad(total), jax.grad(jax.grad(total)))]
+
+    expected = derivatives(lambda x: jax.numpy.linalg.inv(jax.numpy.linalg.cholesky(x)))
+    np.testing.assert_allclose(derivatives(linalg.inverse_cholesky), expected, rtol=1e-4)

@@ -1,5 +1,7 @@
 """A table's splits, episodes, scores and simple rivals."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,9 +10,11 @@ from scipy.special import log_softmax, softmax
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
+from tsa_jax import UserError
 from tsa_jax.core.types import Padded
+from tsa_jax.data.tables.folds import split_dates, split_tasks
 from tsa_jax.data.tables.table import read_table
-from tsa_jax.data.tables.table_episodes import TableTasks, split_tasks
+from tsa_jax.data.tables.table_episodes import TableTasks
 from tsa_jax.kinds.tables import baselines
 from tsa_jax.kinds.tables.metrics import choose_metric, episode_scores, task_scores
 
@@ -78,7 +82,7 @@ def test_a_task_has_one_score_and_rare_classes_get_the_auc():
 def test_the_task_alone_is_ridge_regression(width):
     rng = np.random.default_rng(0)
     x, y, new = (rng.normal(size=(1, *shape)) for shape in ((9, width), (9, 1), (4, width)))
-    found = baselines._task_alone(2.0, Padded(x, y, np.arange(9)[None] < 7), new)
+    found = baselines.task_alone(2.0, Padded(x, y, np.arange(9)[None] < 7), new)
     np.testing.assert_allclose(
         found[0, :, 0], Ridge(2.0).fit(x[0, :7], y[0, :7, 0]).predict(new[0])
     )
@@ -89,7 +93,7 @@ def test_the_offset_for_classes_minimizes_its_penalized_loss():
     logits, y = rng.normal(size=(1, 12, 3)), np.eye(3)[rng.integers(2, size=(1, 12))]
     best = minimize(lambda b: b @ b - np.sum(y * log_softmax(logits + b, axis=-1)), np.zeros(3)).x
     support = Padded(logits, y, np.ones((1, 12), bool))
-    found = baselines._with_offset(lambda x: x, True, 2.0, support, logits)
+    found = baselines.with_offset("softmax", 2.0, support, logits, logits)
     np.testing.assert_allclose(found, softmax(logits + best, axis=-1), atol=1e-4)
 
 
@@ -104,3 +108,35 @@ def test_the_rival_that_matches_the_data_wins():
     }
     assert min(errors, key=errors.get) == "pooled_linear_offset"
     assert errors["pooled_linear_offset"] * tasks.fold.encoding.scale**2 < 0.25
+    for rival in rivals.values():
+        stored = baselines.Baseline.from_json(json.loads(json.dumps(rival.to_json())))
+        np.testing.assert_equal(stored(support, query.inputs), rival(support, query.inputs))
+
+
+def test_the_last_value_is_that_of_the_last_real_row():
+    y, mask = np.arange(8.0).reshape(2, 4, 1), np.arange(4) < np.array([[4], [2]])
+    found = baselines.Baseline("last", 1)(Padded(y, y, mask), np.zeros((2, 3, 1)))
+    np.testing.assert_equal(found[..., 0], [[3] * 3, [5] * 3])
+
+
+@pytest.mark.parametrize("folds", [0, 1, 2])
+def test_a_forecast_is_validated_and_tested_on_dates_after_every_training_row(folds):
+    table = table_of([30, 45, 60, 60, 80, 200], order_column="day")
+    found = split_dates(table, folds, horizon=5)
+    assert len(found) == {0: 4, 1: 1, 2: 3}[folds]
+    for fold in found:
+        tasks, latest = TableTasks(table, fold, shots=5, queries=5), -np.inf
+        for split in (name for name in ("train", "val", "test") if len(fold.tasks[name])):
+            known, asked = tasks.rows(split, np.arange(300))
+            dates = np.where(asked >= 0, table.order[asked], np.nan)
+            assert np.all(table.order[known.max(1)] < np.nanmin(dates, 1))
+            assert np.nanmin(dates) > latest
+            latest = max(np.nanmax(dates), table.order[fold.rows(table, split)].max())
+
+
+def test_too_few_dates_or_too_long_a_horizon_says_what_to_do():
+    frame = pd.DataFrame({"task": np.arange(30) // 3, "day": np.arange(30) % 3, "y": np.arange(30)})
+    with pytest.raises(UserError, match=r"3 different values of 'day'.*leave out --order_column"):
+        split_dates(read_table(frame, "task", "y", order_column="day"), 0, 1)
+    with pytest.raises(UserError, match="Give --queries=14 or less"):
+        split_dates(table_of([40] * 6, order_column="day"), 0, 30)

@@ -80,7 +80,7 @@ class TableSettings:
     """Tables"""
 
     table_format: int = setting(
-        TABLE_FORMAT, "The version of the rules for reading cells. An older run keeps its own.",
+        TABLE_FORMAT, "The version of the rules for tables. An older run keeps its own.",
         least=1, most=TABLE_FORMAT)
     task_column: str = setting(
         "", "The column that says which task a row belongs to.", IDENTITY | INHERITED)
@@ -92,11 +92,11 @@ class TableSettings:
     order_column: str = setting(
         "", "Dates or numbers; known rows then come before the others.", IDENTITY | INHERITED)
     target_type: str = setting(
-        "auto", "By default text, or up to 10 whole numbers, are classes.", IDENTITY | INHERITED,
-        choices=("auto", "number", "class"))
+        "auto", "What the target is. `number` chooses among the three that follow it.",
+        IDENTITY | INHERITED, choices=("auto", "class", "number", "real", "positive", "count"))
     folds: int = setting(
-        0, "Folds of cross-validation over tasks; 1 is a single split. By default 5 if there are "
-        "under 300 tasks.", IDENTITY | INHERITED)
+        0, "Folds of cross-validation; 1 is a single split. By default 5 if there are under 300 "
+        "tasks, and 3 periods with an order column.", IDENTITY | INHERITED)
 
 
 @dataclass(frozen=True)
@@ -251,7 +251,8 @@ class ClusterSettings:
     routing_temperature: float = setting(1.0, "Soft routing divides the summed support loss by it.")
     routing_top: int = setting(0, "Clusters that share a task in soft training; 0 is all.")
     prune: bool = setting(False, "Keep only the mixed clusters that validation needs.")
-    fall_back: bool = setting(False, "Keep the single initialization if it validates better.")
+    fall_back: bool = setting(
+        False, "Keep the single initialization, or a table's baseline, if it validates better.")
     cluster_lr: float = setting(1e-3, "The outer rate after clustering, before its cosine decay.")
     gather: int = setting(4, "Tasks that a cluster gathers before it is updated.", least=1)
     control: bool = setting(False, "Also train a control for the same steps, and compare with it.")

@@ -5,6 +5,8 @@ pool's threads. When every thread is waiting, as happens with one device for eac
 deadlocks. So on a CPU these are plain loops over rows, which XLA vectorizes over the batch.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
@@ -28,6 +30,25 @@ def cholesky(matrix: jax.Array) -> jax.Array:
         return rest - jnp.outer(column, column), column
 
     return jax.lax.scan(eliminate, matrix, order)[1].T
+
+
+@jax.custom_jvp
+def inverse_cholesky(matrix: jax.Array) -> jax.Array:
+    """The inverse of `cholesky(matrix)`.
+
+    Solves and derivatives are then matrix products, which compile much faster than loops do.
+    """
+    return solve_lower(cholesky(matrix), jnp.eye(len(matrix), dtype=matrix.dtype))
+
+
+@inverse_cholesky.defjvp
+def _inverse_cholesky_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    inverse, product = inverse_cholesky(*primals), functools.partial(jnp.dot, precision="highest")
+    lower_half = jnp.tri(len(inverse)) - jnp.eye(len(inverse)) / 2
+    whitened = product(product(inverse, tangents[0]), inverse.T)
+    return inverse, -product(lower_half.astype(inverse.dtype) * whitened, inverse)
 
 
 def solve_lower(lower: jax.Array, right: jax.Array, *, transposed: bool = False) -> jax.Array:

@@ -40,6 +40,7 @@ class Problem(NamedTuple):
         loss_fn: What is adapted on and meta-learned.
         metric_fn: What is reported, under the name `metric`.
         maximize: Whether a higher score is better.
+        facts: What else is known about the data. A method is given those that it names.
     """
 
     title: str
@@ -50,6 +51,7 @@ class Problem(NamedTuple):
     metric_fn: LossFn
     metric: str
     maximize: bool
+    facts: Mapping[str, Any] = {}
 
     def blank_support(self) -> PyTree:
         """A support set of zeros, for working out shapes."""
@@ -78,12 +80,14 @@ class Scores(NamedTuple):
         by_contender: One score for each unit.
         coverage: For each unit, the share of targets inside the model's 90% intervals, if any.
         details: Further keys for the results, which replace any of the same name.
+        by_period: If the units share a few periods of time, each contender's mean in each.
     """
 
     domains: Sequence[str]
     by_contender: Mapping[str, np.ndarray]
     coverage: np.ndarray | None
     details: Record
+    by_period: Mapping[str, np.ndarray] = {}
 
 
 class TaskKind(abc.ABC):
@@ -205,6 +209,10 @@ class TaskKind(abc.ABC):
     def episode_facts(self, config: Config, split: str) -> list[Any]:
         """What decides the episodes of a split, as JSON."""
 
+    def chance_gain(self, gains: np.ndarray) -> float:
+        """The mean that clusters' `gains` on validation episodes must reach under `--fall_back`."""
+        return 0.0
+
     def folds(self) -> Sequence["TaskKind"]:
         """The data of each fold, if it is tested by cross-validation and has no test split."""
         return ()
@@ -253,6 +261,12 @@ class TaskKind(abc.ABC):
         coverage = np.array(record["coverage90"]) if "coverage90" in record else None
         scores = {name: np.array(values, float) for name, values in record["scores"].items()}
         return Scores(domains, scores, coverage, details)
+
+    def calibrate(
+        self, records: Sequence[Record], tasks: TaskSource, model: Contender, config: Config
+    ) -> Record:
+        """Further `notes` for the trained model, from its validation and its folds' records."""
+        return {}
 
     def scoring_calls(self, tasks: TaskSource, contender: Contender, config: Config) -> list[Call]:
         """The programs that `score` would run on the test split."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tsa_jax.core.config import PartialConfig
-from tsa_jax.core.types import Learner
+from tsa_jax.core.types import Learner, PyTree, TaskSource
 
 Preset = Callable[[PartialConfig], dict[str, Any]]
 """Returns defaults for a run, given the settings that are known so far."""
@@ -22,7 +22,7 @@ class Method(NamedTuple):
         title: Its name in tables and figures.
         build: `(network, loss_fn, **options) -> Learner`, where `network(outputs)` makes the
             run's network. It is given the options that it names: any setting, and `outputs`,
-            `classify`, `images`, `stored` and `compute_dtype`.
+            `classify`, `images`, `stored`, `compute_dtype` and the problem's `facts`.
         forwards: The function that `build` passes its `**options` to. The inner loop's settings
             and `method_options` reach it, if it names them.
         paper: The settings in which its paper differs from MAML's.
@@ -40,6 +40,8 @@ class Method(NamedTuple):
             warm start only when they are asked for.
         encodes_support: Whether, with a linear head, it has its own encoder of the support set.
             Such an encoder cannot process the rows in blocks.
+        start: `(params, tasks) -> params`, which may fit fresh parameters to the training data
+            before meta-training.
     """
 
     title: str
@@ -56,6 +58,7 @@ class Method(NamedTuple):
     takes_images: bool = True
     warm_start_by_default: bool = True
     encodes_support: bool = False
+    start: Callable[[PyTree, TaskSource], PyTree] = lambda params, tasks: params
 
 
 # The four-block network as most papers after MAML configure it.

@@ -1,12 +1,12 @@
 """A mixed-effects model for the rows of a table, meta-learned from episodes.
 
-With `h(x)` the inputs themselves beside a network's features, a task's means or logits are
+With `h(x)` the inputs themselves beside a network's features, a task's means, log means or logits
+are
 
-    h(x) · (mean + basis z),    z ~ N(0, I),
+    h(x) · (mean + basis z),    z ~ N(0, I).
 
-A small support set with a rare class has uninformative labels. So the evidence also includes the
-likelihood of the rows' inputs. Under TSA, this routes a task to the cluster of tasks whose inputs
-resemble its own.
+Adapting finds the posterior of the task's random effects `z`; see `random_effects.py`. In a
+forecast, each task also follows a damped trend and a random walk from its last known row.
 
 A few rows with a rare class say little through their labels, so the evidence also counts how well
 the rows' inputs suit the model. Under TSA that sends a task to the cluster of tasks that look
@@ -18,34 +18,61 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.stats import norm
+import numpy as np
+from jax.scipy.stats import norm, t
 
 from tsa_jax.clustering.routes import LOG_SHARE
-from tsa_jax.core import linalg, padding, varying
+from tsa_jax.core import padding
 from tsa_jax.core.config import PartialConfig
 from tsa_jax.core.distributions import Evidenced, Predictive, Probabilistic
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Adapted, Batch, Learner, LossFn, Metrics, Padded, PyTree, Task
+from tsa_jax.data.tables.encoding import TIME_UNIT
+from tsa_jax.learners import random_effects
 from tsa_jax.learners.method import Method
 from tsa_jax.models.model import as_model
 
-_NEWTON_STEPS, _STEP_SIZES = 5, (1.0, 0.4, 0.1, 0.02, 0.0)
-_NEAR = 0.1  # The final Newton step is taken only if it is no larger than this.
+LIKELIHOODS = ("normal", "student", "negative_binomial")
+
 _FEATURES = 32
-_LEAST_NOISE, _JITTER = 0.01, 1e-6
+_LEAST_NOISE, _LEAST_TAILS, _LEAST_DISPERSION = 0.01, 3.0, 1e-3
+_MOST_LOG_VARIANCE = 4.0
 # Where each learned scale starts. Slopes and features start small, and grow if the data ask for it.
 _SCALES = {"features": 0.3, "slopes": 0.1, "offsets": 0.3, "noise": 0.8, "spread": 0.25}
+_LIKELIHOOD_SCALES = {
+    "normal": {},
+    "student": {"tails": 12.0, "scale_rows": 12.0},
+    "negative_binomial": {"dispersion": 0.1},
+}
+_TIME_SCALES = {"walk": 0.5, "trend": 0.1, "damping": 10.0}
+_STARTS = _SCALES | _TIME_SCALES | _LIKELIHOOD_SCALES["student"]
+_STARTS |= _LIKELIHOOD_SCALES["negative_binomial"]
 _GROWTH = 2.0  # How much faster than other parameters the scales' logarithms move.
 _ROW_SPREAD = 0.5  # About the deviation of a squashed input from row to row.
+_WEIGHT_SPREAD = 0.1  # The prior deviation of a feature's weight, in deviations of the noise.
+# Before the last known row, the random walk is a line between these numbers of steps back.
+_LAGS = np.array([0, 1, 2, 3, 5, 8, 13, 21, 55], np.float32)
+_NODES, _NODE_WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 
 
-class _Posterior(NamedTuple):
-    cholesky: jax.Array
-    evidence: jax.Array
+class _Context(NamedTuple):
+    """What `adapt` passes on: the posterior, the network's statistics, and the rows' mean input."""
+
+    posterior: random_effects.Posterior
     stats: PyTree
+    mean_input: jax.Array
 
 
-def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool = True) -> Learner:
+def mixed_effects(
+    model: Any,
+    *,
+    classify: bool,
+    rank: int = 6,
+    by_inputs: bool = True,
+    likelihood: str = "normal",
+    timed: bool = False,
+    training_rows: int = 0,
+) -> Learner:
     """A Bayesian mixed-effects model, for regression or classification on tables.
 
     Inputs are standardized `[rows, columns]`, and targets are `[rows, 1]` or one-hot.
@@ -59,6 +86,13 @@ def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool 
         classify: Whether the targets are classes.
         rank: In how many directions a task can differ from the mean, besides its offsets.
         by_inputs: Whether the evidence counts the inputs as well as the targets.
+        likelihood: For regression. `normal` is exact. `student` has heavy tails, gives each task
+            its own scale, and leaves out wild rows. `negative_binomial` is for counts: its
+            `Predictive` has the right mean and variance, but not the right shape.
+        timed: Whether the last input is the time since the last known row, in tens of steps.
+            Regression then adds a trend and a random walk.
+        training_rows: If not 0, the loss adds a normal prior on the features' weights, which counts
+            for as much as it would against so many rows.
 
     Example:
         >>> network = tsa_jax.models.MLP((), outputs=32)
@@ -66,12 +100,20 @@ def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool 
     """
     if rank < 0:
         raise UserError(f"rank must be 0 or more, not {rank}.")
-    network = as_model(model)
+    if likelihood not in LIKELIHOODS or (classify and likelihood != "normal"):
+        raise UserError(f"In regression, likelihood is one of: {', '.join(LIKELIHOODS)}.")
+    network, walks = as_model(model), timed and not classify
 
     def features(params: PyTree, x: jax.Array, stats: PyTree = None, mask: Any = None) -> PyTree:
+        x = x.at[:, -1].set(0) if timed else x  # The shared mean must not learn one period's drift.
         hidden, stats = network.apply(params["weights"], jnp.arcsinh(x), stats, mask=mask)
         hidden = _scale(params, "features") * jnp.tanh(hidden.reshape(len(x), -1))
         return jnp.concatenate([x, hidden, jnp.ones((len(x), 1))], axis=1), stats
+
+    def design(params: PyTree, hidden: jax.Array, x: jax.Array) -> jax.Array:
+        """`[rows, effects]` in regression: the effects of time, the slopes, and the offset."""
+        shared = hidden @ _basis(params)[:, 0]
+        return jnp.hstack([_time_design(params, x), shared]) if walks else shared
 
     def init(key: jax.Array, support: Batch) -> PyTree:
         x, y = support.inputs, support.targets
@@ -79,9 +121,12 @@ def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool 
             raise UserError("mixed_effects needs rows of numbers, with one target or one class.")
         network_key, basis_key = jax.random.split(key)
         params = {"weights": network.init(network_key, x)}
-        params["scales"] = {name: jnp.zeros(()) for name in _SCALES}
+        names = _SCALES | _LIKELIHOOD_SCALES[likelihood] | (_TIME_SCALES if walks else {})
+        params["scales"] = {name: jnp.zeros(()) for name in names}
         params["scales"]["spread"] = jnp.zeros(2 * x.shape[1])
-        shape = features(params, x)[0].shape[1], y.shape[1]
+        shape = features(params, jnp.asarray(x))[0].shape[1], y.shape[1]
+        if likelihood != "normal":
+            params["fixed"] = {"unit": jnp.ones(()), "errors": jnp.zeros(x.shape[1] + 1)}
         return params | {
             "mean": jnp.zeros(shape),
             "slopes": jax.random.normal(basis_key, (*shape, rank)) / math.sqrt(4 * shape[0]),
@@ -90,52 +135,99 @@ def mixed_effects(model: Any, *, classify: bool, rank: int = 6, by_inputs: bool 
             LOG_SHARE: jnp.zeros(()),
         }
 
+    def posterior(params: PyTree, hidden: jax.Array, rows: Padded) -> random_effects.Posterior:
+        prior = hidden @ params["mean"]
+        if classify:
+            slopes = _scale(params, "slopes") * jnp.tensordot(hidden, params["slopes"], 1)
+            return random_effects.categorical(prior, slopes, _scale(params, "offsets"), rows)
+        given = prior[:, 0], design(params, hidden, rows.inputs), rows
+        if likelihood == "negative_binomial":
+            return random_effects.negative_binomial(*given, _dispersion(params))
+        if likelihood == "normal":
+            return random_effects.normal(*given, _noise(params, hidden))
+        freedoms = _tails(params), _scale(params, "scale_rows")
+        return random_effects.student(*given, _noise(params, hidden), *freedoms)
+
     @jax.default_matmul_precision("highest")
     def adapt(params: PyTree, key: jax.Array, support: Batch) -> Adapted:
-        rows = _cleared(support)
+        rows = _prepared(params, support)
         hidden, stats = features(params, rows.inputs, mask=support.mask)
-        basis = _basis(params)
-        prior, design = hidden @ params["mean"], jnp.tensordot(hidden, basis, 1)
-        if classify:
-            z, cholesky, evidence = _laplace(prior, design, rows)
-        else:
-            z, cholesky, evidence = _gaussian(prior, design, rows, _noise(params, hidden))
-        adapted = {**params, "mean": params["mean"] + basis @ z}
+        found, basis = posterior(params, hidden, rows), _basis(params)
+        adapted = {**params, "mean": params["mean"] + basis @ found.z[-basis.shape[-1] :]}
         if by_inputs:
             adapted["center"], fit = _input_evidence(params, rows)
-            evidence += fit
-        return Adapted(adapted, _Posterior(cholesky, evidence, stats))
+            found = found._replace(evidence=found.evidence + fit)
+        return Adapted(
+            adapted, _Context(found, stats, padding.mean_of_rows(rows.inputs, rows.mask))
+        )
 
     @jax.default_matmul_precision("highest")
     def logits(adapted: Adapted, inputs: jax.Array) -> jax.Array:
-        return features(adapted.params, inputs, adapted.context.stats)[0] @ adapted.params["mean"]
+        hidden = features(adapted.params, jnp.asarray(inputs), adapted.context.stats)[0]
+        return hidden @ adapted.params["mean"]
 
     @jax.default_matmul_precision("highest")
+    def moments(adapted: Adapted, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The posterior mean and variance of each row's mean or log mean, and its noise."""
+        params, (found, stats, _) = adapted
+        hidden = features(params, x, stats)[0]
+        effects, mean = design(params, hidden, x), hidden @ params["mean"][:, 0]
+        variance = jnp.square(found.root @ effects.T).sum(0)
+        if walks:
+            mean += effects[:, : len(_LAGS)] @ found.z[: len(_LAGS)]
+            variance += jnp.square(_scale(params, "walk")) * jnp.maximum(TIME_UNIT * x[:, -1], 0)
+        return mean, variance, _noise(params, hidden)
+
     def distribution(adapted: Adapted, inputs: jax.Array) -> Predictive:
-        params, known = adapted
-        hidden = features(params, inputs, known.stats)[0]
-        doubt = linalg.solve_lower(known.cholesky, (hidden @ _basis(params)[:, 0]).T)
-        variances = jnp.square(doubt).sum(0) + jnp.square(_noise(params, hidden))
-        return Predictive(jnp.zeros(1), (hidden @ params["mean"])[None], variances[None, :, None])
+        params, inputs = adapted.params, jnp.asarray(inputs)
+        mean, variance, noise = moments(adapted, inputs)
+        if likelihood == "normal":
+            return _normal(mean, variance + jnp.square(noise))
+        unit, shared = params["fixed"]["unit"], _shared_variance(adapted, inputs, timed)
+        if likelihood == "negative_binomial":
+            mean, dispersion = _count_moments(params, mean, variance + shared)
+            return _normal(unit * mean, unit**2 * mean * (1 + dispersion * mean))
+        square, freedom = _student_moments(adapted, variance, noise)
+        return _student(unit * mean, unit**2 * (square + shared), freedom)
+
+    def log_densities(adapted: Adapted, query: Padded) -> jax.Array:
+        if classify:
+            return jnp.sum(query.targets * jax.nn.log_softmax(logits(adapted, query.inputs)), 1)
+        (mean, variance, noise), targets = moments(adapted, query.inputs), query.targets[:, 0]
+        if likelihood == "normal":
+            return norm.logpdf(targets, mean, jnp.sqrt(variance + jnp.square(noise)))
+        if likelihood == "negative_binomial":
+            found = _count_moments(adapted.params, mean, variance)
+            return random_effects.count_log_density(targets, *found)
+        square, freedom = _student_moments(adapted, variance, noise)
+        return t.logpdf(targets, freedom, mean, jnp.sqrt(square))
 
     def loss(params: PyTree, key: jax.Array, task: Task) -> tuple[jax.Array, Metrics]:
-        adapted, query = adapt(params, key, task.support), _cleared(task.query)
-        if classify:
-            each = query.targets * jax.nn.log_softmax(logits(adapted, query.inputs))
-        else:
-            each = distribution(adapted, query.inputs).log_density(query.targets)
-        return -padding.mean_of_rows(each.sum(1), query.mask), {}
+        adapted, query = adapt(params, key, task.support), _prepared(params, task.query)
+        misfit = -padding.mean_of_rows(log_densities(adapted, query), query.mask)
+        if not training_rows:
+            return misfit, {}
+        weights = _scale(params, "features") * params["mean"][query.inputs.shape[1] : -1]
+        return misfit + jnp.square(weights / _WEIGHT_SPREAD).sum() / (2 * training_rows), {}
 
     predict = Evidenced(logits, _evidence) if classify else Probabilistic(distribution, _evidence)
     return Learner(init, adapt, loss, predict)
 
 
 def _evidence(adapted: Adapted) -> jax.Array:
-    return adapted.context.evidence
+    return adapted.context.posterior.evidence
 
 
 def _scale(params: PyTree, name: str) -> jax.Array:
-    return _SCALES[name] * jnp.exp(_GROWTH * params["scales"][name])
+    return _STARTS[name] * jnp.exp(_GROWTH * params["scales"][name])
+
+
+def _tails(params: PyTree) -> jax.Array:
+    return _LEAST_TAILS + _scale(params, "tails")
+
+
+def _dispersion(params: PyTree) -> jax.Array:
+    return _LEAST_DISPERSION + _scale(params, "dispersion")
 
 
 def _basis(params: PyTree) -> jax.Array:
@@ -146,15 +238,67 @@ def _basis(params: PyTree) -> jax.Array:
     return jnp.concatenate(parts, axis=-1)
 
 
+def _time_design(params: PyTree, x: jax.Array) -> jax.Array:
+    """`[rows, len(_LAGS)]`: the walk's increments before the last known row, and a damped trend."""
+    steps, lengths, damping = TIME_UNIT * x[:, -1:], np.diff(_LAGS), _scale(params, "damping")
+    walk = jnp.clip((-steps - _LAGS[:-1]) / lengths, 0, 1) * np.sqrt(lengths)
+    trend = -jnp.sign(steps) * damping * jnp.expm1(-jnp.abs(steps) / damping)
+    return jnp.hstack([_scale(params, "walk") * walk, _scale(params, "trend") * trend])
+
+
 def _noise(params: PyTree, hidden: jax.Array) -> jax.Array:
     """Each row's noise standard deviation, within a factor of `e**2` of the typical one."""
     uneven = 2 * jnp.tanh(0.05 * hidden @ params["unevenness"])
     return _LEAST_NOISE + _scale(params, "noise") * jnp.exp(uneven)
 
 
-def _cleared(batch: Batch | Padded) -> Padded:
+def _prepared(params: PyTree, batch: Batch | Padded) -> Padded:
+    """The batch with zeros for its padding, and its targets in the model's own unit."""
     mask = padding.real_rows(batch)
-    return Padded(padding.blank(batch.inputs, mask), padding.blank(batch.targets, mask), mask)
+    targets = padding.blank(batch.targets, mask)
+    if "fixed" in params:
+        targets /= jax.lax.stop_gradient(params["fixed"]["unit"])
+    return Padded(padding.blank(batch.inputs, mask), targets, mask)
+
+
+def _shared_variance(adapted: Adapted, x: jax.Array, timed: bool) -> jax.Array:
+    """The variance that the standard errors of the shared linear weights add to each row.
+
+    The task's offset absorbs their effect at the mean input of its known rows.
+    """
+    params, (found, _, mean_input) = adapted
+    known = found.rows * jnp.square(_scale(params, "offsets") / _scale(params, "noise"))
+    absorbed, errors = known / (known + 1), params["fixed"]["errors"]
+    errors = errors.at[-2].set(0) if timed else errors
+    slopes = jnp.square((x - absorbed * mean_input) * errors[:-1]).sum(1)
+    return slopes + jnp.square((1 - absorbed) * errors[-1])
+
+
+def _student_moments(adapted: Adapted, variance: jax.Array, noise: jax.Array) -> PyTree:
+    """The squared scale and the degrees of freedom of each row's predictive t distribution."""
+    params, found = adapted.params, adapted.context.posterior
+    freedom = 1 / (1 / _tails(params) + 1 / (_scale(params, "scale_rows") + found.rows + 1))
+    return found.variance * (variance + jnp.square(noise)), freedom
+
+
+def _count_moments(params: PyTree, log_mean: jax.Array, variance: jax.Array) -> PyTree:
+    """The mean and dispersion of a count whose log mean is itself normally distributed."""
+    variance = jnp.minimum(variance, _MOST_LOG_VARIANCE)
+    dispersion = (1 + _dispersion(params)) * jnp.exp(variance) - 1
+    return random_effects.mean_count(log_mean + variance / 2), dispersion
+
+
+def _normal(mean: jax.Array, variance: jax.Array) -> Predictive:
+    return Predictive(jnp.zeros(1), mean[None, :, None], variance[None, :, None])
+
+
+def _student(mean: jax.Array, square: jax.Array, freedom: jax.Array) -> Predictive:
+    """A t distribution as a mixture of five normals, whose log variances match its own moments."""
+    center = jnp.log(freedom / 2) - jax.scipy.special.digamma(freedom / 2)
+    factors = jnp.exp(center + _NODES * jnp.sqrt(2 / freedom + 2 / freedom**2))
+    variances = factors[:, None, None] * square[:, None]
+    log_weights = jnp.log(_NODE_WEIGHTS / _NODE_WEIGHTS.sum())
+    return Predictive(log_weights, jnp.broadcast_to(mean[:, None], variances.shape), variances)
 
 
 def _input_evidence(params: PyTree, rows: Padded) -> tuple[jax.Array, jax.Array]:
@@ -170,61 +314,50 @@ def _input_evidence(params: PyTree, rows: Padded) -> tuple[jax.Array, jax.Array]
     return summary, jnp.where(count > 0, fit, 0)
 
 
-def _factor(gram: jax.Array) -> jax.Array:
-    """The Cholesky factor of `z`'s precision."""
-    eye = jnp.eye(len(gram))
-    return linalg.cholesky(eye + gram + _JITTER * jnp.trace(gram) * eye)
-
-
-@jax.default_matmul_precision("highest")
-def _gaussian(prior: jax.Array, design: jax.Array, rows: Padded, noise: jax.Array) -> PyTree:
-    """`z`'s posterior mean and factored precision, and the targets' log evidence."""
-    weights = rows.mask / noise
-    design, residuals = design[:, 0] * weights[:, None], (rows.targets - prior)[:, 0] * weights
-    cholesky = _factor(design.T @ design)
-    z = linalg.solve_factored(cholesky, design.T @ residuals)
-    misfit = jnp.square(residuals - design @ z).sum() + z @ z
-    spread = jnp.sum(rows.mask * jnp.log(math.sqrt(2 * math.pi) * noise))
-    return z, cholesky, -misfit / 2 - spread - jnp.log(jnp.diag(cholesky)).sum()
-
-
-@jax.default_matmul_precision("highest")
-def _laplace(prior: jax.Array, design: jax.Array, rows: Padded) -> PyTree:
-    """Like `_gaussian`, for classification, by Laplace's approximation at the mode of `z`."""
-
-    def log_joint(z: jax.Array, prior: jax.Array, design: jax.Array) -> jax.Array:
-        return jnp.sum(rows.targets * jax.nn.log_softmax(prior + design @ z)) - z @ z / 2
-
-    def newton(z: jax.Array, prior: jax.Array, design: jax.Array) -> tuple[jax.Array, jax.Array]:
-        shares = jax.nn.softmax(prior + design @ z) * rows.mask[:, None]
-        centered = design - jnp.einsum("nc,ncr->nr", shares, design)[:, None]
-        cholesky = _factor(jnp.einsum("nc,ncr,ncs->rs", shares, centered, centered))
-        slope = jnp.einsum("nc,ncr->r", rows.targets - shares, design) - z
-        return linalg.solve_factored(cholesky, slope), cholesky
-
-    fixed = jax.lax.stop_gradient((prior, design))
-
-    def improve(_: jax.Array, z: jax.Array) -> jax.Array:
-        tried = z + jnp.array(_STEP_SIZES)[:, None] * newton(z, *fixed)[0]
-        return tried[jnp.argmax(jax.vmap(log_joint, (0, None, None))(tried, *fixed))]
-
-    z = varying.fori_loop(0, _NEWTON_STEPS, improve, jnp.zeros(design.shape[-1]))
-    # Rounding stalls the line search near the mode, so finish with a full Newton step.
-    # Differentiating that step gives the implicit derivative of the mode.
-    step, cholesky = newton(z, prior, design)
-    z += step - jax.lax.stop_gradient(step) * (jnp.abs(step).max() > _NEAR)
-    return z, cholesky, log_joint(z, prior, design) - jnp.log(jnp.diag(cholesky)).sum()
-
-
-def _build(network: Any, loss_fn: LossFn, *, classify: bool, **options: Any) -> Learner:
+def _build(
+    network: Any,
+    loss_fn: LossFn,
+    *,
+    classify: bool,
+    likelihood: str = "normal",
+    timed: bool = False,
+    training_rows: int = 0,
+    **options: Any,
+) -> Learner:
+    options |= {"likelihood": likelihood, "timed": timed, "training_rows": training_rows}
     return mixed_effects(network(_FEATURES), classify=classify, **options)
+
+
+def _start(params: PyTree, tasks: Any) -> PyTree:
+    """Starts at a table's classical random-intercept fit, and measures in units of its noise.
+
+    The optimizer's steps are then the right size, however much of the target the inputs explain.
+    """
+    if "fixed" not in params or not hasattr(tasks, "linear_fit"):
+        return params
+    fit, one_count = tasks.linear_fit()
+    noise = 1.0 if one_count else fit.noise  # A fit to counts is on the log scale.
+    mean = np.zeros_like(params["mean"])
+    mean[: len(fit.weights), 0], mean[-1, 0] = fit.weights / noise, fit.intercept / noise
+    scales = params["scales"] | {
+        "offsets": np.log(fit.spread / noise / _STARTS["offsets"]) / _GROWTH
+    }
+    fixed = {"unit": one_count or noise, "errors": fit.errors / noise}
+    changed = {"mean": mean, "scales": scales, "fixed": fixed}
+    return params | jax.tree.map(np.float32, changed)
 
 
 def _preset(run: PartialConfig) -> dict[str, Any]:
     """Uses one layer of features, because deeper networks overfit a small table."""
-    return {"hidden": (), "routing": "evidence", "cluster_lr": 2e-3}
+    return {"hidden": (), "routing": "evidence"}
 
 
 MIXED_EFFECTS = Method(
-    "Mixed effects", _build, mixed_effects, _preset, clusterable=True, takes_images=False
+    "Mixed effects",
+    _build,
+    mixed_effects,
+    _preset,
+    start=_start,
+    clusterable=True,
+    takes_images=False,
 )

@@ -109,8 +109,9 @@ def with_copies(params: Clustered) -> Clustered:
 
 def validates_better(run: Run, start: PyTree, trained_on: PyTree) -> bool:
     """Whether θ* beats what was trained from it, as it may when that has overfitted a few tasks."""
-    before, after = (_validation(run, params).mean for params in (start, trained_on))
-    return before > after if run.plan.problem.maximize else before < after
+    before, after = (_validation(run, params).per_episode for params in (start, trained_on))
+    gains = after - before if run.plan.problem.maximize else before - after
+    return bool(gains.mean() < run.data.chance_gain(gains))
 
 
 def _borrow_first_phase(name: str, run: Run, _: None) -> PyTree:
@@ -120,6 +121,7 @@ def _borrow_first_phase(name: str, run: Run, _: None) -> PyTree:
 
 def _meta_train(name: str, run: Run, warm: PyTree) -> PyTree:
     params = loop.initialize(run.plan.base, run.tasks, seed=run.plan.config.seed)
+    params = run.plan.method.start(params, run.tasks)
     return _train_first(name, run, params if warm is None else grafting.graft(params, warm))
 
 

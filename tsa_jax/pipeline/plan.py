@@ -229,6 +229,7 @@ class Plan:
             "images": self.images,
             "stored": config.stores_statistics,
             "compute_dtype": compute_dtype(config),
+            **problem.facts,
         }
         extra = user_code.as_arguments(config.method_options)
         if flags := sorted(set(extra) & self.arguments & set(SETTINGS)):

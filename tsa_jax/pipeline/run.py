@@ -39,7 +39,7 @@ from tsa_jax.training import loop, profiling, startup
 DRY_RUN = Setting(
     "dry_run", False, "Check the settings, say how long the run would take, and stop."
 )
-_FOLD_SCORES = "scores.json"
+_FOLD_SCORES, _CALIBRATION = "scores.json", "calibration.json"
 _Path = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
@@ -183,9 +183,10 @@ def _train_and_test(run: Run) -> Record:
     if finished := run.directory.read(RESULTS):
         _log.info("This run has finished, and is not trained again.")
     model, its_controls = train(run)  # It makes any missing model file again.
+    results = finished or _test(run, model, its_controls)
+    _store_calibration(run)
     if finished:
         return finished
-    results = _test(run, model, its_controls)
 
     def draw() -> None:
         from tsa_jax.report.curve_plots import overview  # It loads Matplotlib.
@@ -197,6 +198,16 @@ def _train_and_test(run: Run) -> Record:
     return results
 
 
+def _store_calibration(run: Run) -> None:
+    """Adds to the model's file what was learned about the model after it was trained."""
+    found = (run.directory.read(_CALIBRATION) or {}).get("notes")
+    if found and (stored := run.directory.read_model(workdir.MODEL)):
+        notes = stored.about["task"]["notes"]
+        if notes | found != notes:
+            notes |= found
+            run.directory.write_model(workdir.MODEL, stored)
+
+
 def _test(run: Run, model: Fitted, its_controls: Mapping[str, Fitted]) -> Record:
     """The run's results: its test scores, its times, and what its picture draws."""
     plan, data, directory, config = run.plan, run.data, run.directory, run.plan.config
@@ -205,6 +216,8 @@ def _test(run: Run, model: Fitted, its_controls: Mapping[str, Fitted]) -> Record
     records = records or [data.score(run.tasks, scored, config, "test")]
     if seconds := [record["seconds"] for record in records if "seconds" in record]:
         directory.note_seconds("cross_validation" if folds else "scoring", sum(seconds))
+    if notes := data.calibrate(records, run.tasks, scored[MODEL], config):
+        directory.write(_CALIBRATION, {"notes": notes})
     results = scoring.build_results(plan, data, run.tasks, "test", scored, records)
 
     times = directory.read(workdir.SECONDS) or {}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import pathlib
 from collections.abc import Mapping, Sequence
@@ -138,6 +139,8 @@ def results_record(
         "versions": {"tsa_jax": VERSION, "jax": jax.__version__},
         **_summary(ours, None, domains),
     }
+    if periods := scores.by_period:
+        _add_periods(results, "ci95", periods[MODEL])
     if scores.coverage is not None:
         results["coverage90"], results["coverage90_ci95"] = estimate(scores.coverage, len(domains))
     for name, theirs in scores.by_contender.items():
@@ -145,7 +148,16 @@ def results_record(
             place = results if name == controls.FIRST else results.setdefault("baselines", {})
             place[name] = _summary(theirs, ours, domains)
             place[name] |= {"kind": kinds[name]} if name in kinds else {}
+            if periods:
+                _add_periods(place[name], "ci95", periods[name])
+                _add_periods(place[name], "difference_ci95", periods[MODEL] - periods[name])
     return results | scores.details
+
+
+def _add_periods(summary: Record, key: str, means: np.ndarray) -> None:
+    """Widens an interval over tasks by that over periods, whose surprises all the tasks share."""
+    for record in (summary, *summary["by_domain"].values()):
+        record[key] = math.hypot(record[key], estimate(means).ci95)
 
 
 def _summary(values: np.ndarray, ours: np.ndarray | None, domains: Sequence[str]) -> Record:

@@ -1,6 +1,6 @@
 """The summary of a run on a table: how it compares with baselines, and how tasks cluster."""
 
-from tsa_jax.core.notices import some
+from tsa_jax.core.notices import counted, some
 from tsa_jax.report.markup import Table, escape
 from tsa_jax.report.runs import Results, higher_is_better, metric_name, printable
 from tsa_jax.report.tables import score
@@ -13,6 +13,12 @@ _ONE_GROUP = "In the model that the run keeps, all tasks share one initializatio
 def interval_note(results: Results) -> str:
     """What was scored, and what the intervals count."""
     table = results["table"]
+    if "by_period" in table:
+        periods = counted(len(table["by_period"]), "period")
+        return (
+            f"Forecasts of the next {counted(table['horizon'], 'row')}, by models trained on "
+            f"earlier dates. Intervals count {len(table['tasks']):,} tasks and {periods}."
+        )
     how = f"by {table['folds']}-fold cross-validation" if table["folds"] > 1 else "held out"
     return f"Intervals count {len(table['tasks']):,} {results['split']} tasks, {how}."
 
@@ -23,6 +29,12 @@ def ranked_baselines(results: Results) -> dict[str, Results]:
     found = found | {"control": results["control"]} if "control" in results else found
     best = sorted(found, key=lambda name: found[name]["mean"], reverse=higher_is_better(results))
     return {name: found[name] for name in best}
+
+
+def simple_baselines(results: Results) -> dict[str, Results]:
+    """The baselines that are not the model itself in another form, the best first."""
+    ranked = ranked_baselines(results).items()
+    return {name: one for name, one in ranked if name not in ("control", "model_alone")}
 
 
 def baselines_table(results: Results) -> Table:
@@ -37,11 +49,22 @@ def baselines_table(results: Results) -> Table:
 
 def findings(results: Results) -> list[str]:
     """Sentences on the best baseline, the intervals' coverage, and folds that kept one cluster."""
-    lines = [winner(results)] if "baselines" in results else []
+    table, lines = results["table"], [winner(results)] if "baselines" in results else []
     if "coverage90" in results:
         lines.append(f"The 90% intervals held {results['coverage90']:.1%} of the targets.")
-    if single := results["table"].get("clusters", []).count(1):
-        where = f" in {single} of the folds" if results["table"]["folds"] > 1 else ""
+    if log_mse := table.get("log_mse"):
+        lines.append(f"The MSE of the logarithm is {score('mse', **log_mse)}.")
+    if len(periods := table.get("by_period", ())) > 1:
+        scores = ", ".join(f"{value:,.4g}" for value in periods)
+        lines.append(f"From the earliest period to the latest, the scores are {scores}.")
+    if kept := [name for name in table.get("kept_baselines", ()) if name]:
+        where = f" in {len(kept)} of the folds" if table["folds"] > 1 else ""
+        lines.append(
+            f"A baseline validated better and answered in the model's place{where}: "
+            f"{some(dict.fromkeys(kept))}. The row model_alone has the score without that."
+        )
+    if single := table.get("clusters", []).count(1):
+        where = f" in {single} of the folds" if table["folds"] > 1 else ""
         lines.append(f"One initialization was kept in place of clusters{where}.")
     return lines
 
@@ -76,7 +99,7 @@ def html(results: Results) -> list[str]:
 
 def winner(results: Results) -> str:
     """Whether the method beat the best simple baseline, by their difference task by task."""
-    name, best = next(item for item in ranked_baselines(results).items() if item[0] != "control")
+    name, best = next(iter(simple_baselines(results).items()))
     gain = best["difference"] * (1 if higher_is_better(results) else -1)
     ours, margin = results["method"], best["difference_ci95"]
     size = f"by {score(results['metric'], abs(gain), margin)}"

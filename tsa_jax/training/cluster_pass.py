@@ -161,6 +161,7 @@ def _sketch(rows: jax.Array) -> jax.Array:
     return jax.lax.all_gather(small, parallel.AXIS, tiled=True)
 
 
+@functools.lru_cache(maxsize=4)  # The folds of a cross-validation share it.
 def _kmeans_program(k: int, seed: int) -> parallel.Program:
     def fit(rows: jax.Array, real: jax.Array) -> tuple[jax.Array, jax.Array]:
         result = kmeans(jax.random.key(seed), rows, k, mask=real, axis_name=parallel.AXIS)

@@ -15,7 +15,7 @@ from tsa_jax.io.files import write_atomically
 from tsa_jax.models.pretrained.loading import DEFAULT
 from tsa_jax.pipeline import predictor, stored_models
 
-_EARLIER_ROWS = rb"[^\n]*,known_rows(,cluster)?\r?\n"
+_EARLIER_ROWS = rb"[^\n]*,known_rows(,cluster)?(,outside_training_range)?\r?\n"
 
 
 def _define(values: flags.FlagValues) -> None:

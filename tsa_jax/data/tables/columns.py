@@ -71,6 +71,16 @@ def input_type(sheet: Sheet, name: str, orders_rows: bool = False) -> str:
     return NUMBER
 
 
+def is_code_of_task(sheet: Sheet, name: str, tasks: np.ndarray) -> bool:
+    """Whether the column gives each task a code of its own, as `010119`, which is no quantity."""
+    column = sheet.cells[name]
+    if sheet.version == 1 or not pd.api.types.is_string_dtype(column):
+        return False
+    codes, distinct = pd.factorize(column)
+    is_padded = pd.Series(distinct).str.fullmatch(r"0\d+").any()
+    return bool(is_padded) and np.array_equal(codes, pd.factorize(tasks)[0])
+
+
 def read_column(sheet: Sheet, name: str, like: Column) -> tuple[np.ndarray, Column]:
     """Reads a column as the type of `like`. Returns its values, and `like` with its format.
 

@@ -12,7 +12,7 @@ import pandas as pd
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.notices import notice, some
 from tsa_jax.data.readers.spreadsheets import TABLE_FORMAT, Sheet, column_key, read_sheet
-from tsa_jax.data.tables import cells, columns, dates, units
+from tsa_jax.data.tables import cells, columns, dates, targets, units
 from tsa_jax.data.tables.encoding import (
     CATEGORY,
     DATE,
@@ -25,7 +25,8 @@ from tsa_jax.data.tables.encoding import (
 )
 
 MOST_CLASSES = 50
-_CODES = 10  # A target with at most this many whole numbers is taken to name classes.
+_CODES = 10  # A target with at most this many whole numbers may name classes.
+_SAMPLED_ROWS, _SAMPLED_RUN = 100_000, 500
 _ROUNDED_ID = r"\d\.\d+[eE]\+(1[1-9]|[2-9]\d)"  # As spreadsheets and floats show a long number.
 
 
@@ -41,6 +42,10 @@ class Table:
         order: The order column, which rises within each task; None without one.
         target_column: How the target was read.
         version: The table format that it was read in.
+        row_numbers: The number that each row has in the user's file.
+        order_name: The order column's name among `columns`, if there is one.
+        target_type, shift: As in `Encoding`. `targets.with_target_type` sets them.
+        twins: For each task, the first task that has the same rows; None if all differ.
     """
 
     name: str
@@ -53,6 +58,11 @@ class Table:
     order: np.ndarray | None
     target_column: Column
     version: int
+    row_numbers: np.ndarray
+    order_name: str = ""
+    target_type: str = ""
+    shift: float = 0.0
+    twins: np.ndarray | None = None
 
     @property
     def types(self) -> dict[str, str]:
@@ -62,22 +72,46 @@ class Table:
     def sizes(self) -> np.ndarray:
         return np.diff(self.starts)
 
+    @functools.cached_property
+    def owners(self) -> np.ndarray:
+        """Each row's task."""
+        return np.repeat(np.arange(len(self.tasks)), self.sizes)
+
     def rows_of(self, tasks: np.ndarray) -> np.ndarray:
         """The row numbers of these tasks."""
         return np.flatnonzero(np.repeat(np.isin(np.arange(len(self.tasks)), tasks), self.sizes))
 
+    def sampled(self, rows: np.ndarray) -> np.ndarray:
+        """Enough of these rows for a quick fit: evenly spaced runs of adjacent ones."""
+        return rows[np.arange(len(rows)) // _SAMPLED_RUN % -(-len(rows) // _SAMPLED_ROWS) == 0]
+
+    def with_rows(self, kept: np.ndarray) -> "Table":
+        """The table with only the rows that are marked. Every task must keep one."""
+        return dataclasses.replace(
+            self,
+            starts=np.append(0, np.cumsum(kept))[self.starts],
+            values={name: column[kept] for name, column in self.values.items()},
+            target=self.target[kept],
+            order=None if self.order is None else self.order[kept],
+            row_numbers=self.row_numbers[kept],
+        )
+
     def encoding(self, tasks: np.ndarray) -> Encoding:
-        """Fits an encoding to the rows of these tasks alone.
+        """Fits an encoding to the rows of these tasks alone."""
+        return self.encoding_of_rows(self.rows_of(tasks))
+
+    def encoding_of_rows(self, rows: np.ndarray) -> Encoding:
+        """Fits an encoding to these rows alone.
 
         A model stores its encoding and may be shared, so values that identify one task are left
         out.
         """
-        rows, learned = self.rows_of(tasks), []
+        learned = []
         for name, column in self.columns.items():
             if name in self.private_columns:
                 learned.append(Column(name, column.type))
             else:
-                private = self._private_categories.get(name, ())
+                private = self.private_categories.get(name, ())
                 learned.append(learn_column(column, self.values[name][rows], private))
         width = max(1, sum(column.width for column in learned))
         if self.classes:
@@ -91,8 +125,8 @@ class Table:
         """The inputs in which every value belongs to one task alone, as an address does."""
         found = []
         for name, values in self.values.items() if self.version > 1 else ():
-            if name in self._private_categories:
-                private = len(self._private_categories[name]) == len(pd.unique(values))
+            if name in self.private_categories:
+                private = len(self.private_categories[name]) == len(pd.unique(values))
             else:
                 private = np.logical_or.reduceat(~np.isnan(values), self.starts[:-1]).sum() == 1
             if private:
@@ -100,20 +134,33 @@ class Table:
         return found
 
     @functools.cached_property
-    def _private_categories(self) -> dict[str, list[str]]:
+    def private_categories(self) -> dict[str, list[str]]:
         """For each column of names, those that occur in one task alone."""
-        owners, found = pd.Series(np.repeat(np.arange(len(self.tasks)), self.sizes)), {}
+        owners, found = pd.Series(self.owners), {}
         for name, column in self.columns.items():
             if column.type == CATEGORY and self.version > 1:
                 counts = owners.groupby(self.values[name]).nunique()
                 found[name] = list(counts.index[counts == 1])
         return found
 
+    @functools.cached_property
+    def coded_columns(self) -> list[str]:
+        """The inputs with too many categories for one-hot inputs, which get a learned code."""
+        return [
+            name
+            for name, private in self.private_categories.items()
+            if len(self.classes) <= 2
+            and len(pd.unique(self.values[name])) - len(private) > MOST_CATEGORIES
+        ]
+
+    def row_hashes(self, inputs: Sequence[str]) -> np.ndarray:
+        """Hashes each row's target and `inputs` columns."""
+        frame = pd.DataFrame(dict(enumerate([self.target, *(self.values[n] for n in inputs)])))
+        return pd.util.hash_pandas_object(frame, index=False).to_numpy()
+
     def contents(self, inputs: Sequence[str]) -> np.ndarray:
         """Hashes each task's targets and `inputs` columns, ignoring the order of its rows."""
-        frame = pd.DataFrame(dict(enumerate([self.target, *(self.values[n] for n in inputs)])))
-        rows = pd.util.hash_pandas_object(frame, index=False).to_numpy()
-        return np.add.reduceat(rows, self.starts[:-1])
+        return np.add.reduceat(self.row_hashes(inputs), self.starts[:-1])
 
     def fingerprint(self) -> str:
         """Returns a hash of the table's contents that does not depend on its file format."""
@@ -184,14 +231,15 @@ def read_table(
     else:
         values, inputs = {}, {}
         for name in sorted(set(sheet.cells.columns) - {task, target} - ignored, key=column_key):
-            kind = CATEGORY if name in named else columns.input_type(sheet, name, name == ordered)
+            holds_names = name in named or columns.is_code_of_task(sheet, name, codes)
+            kind = CATEGORY if holds_names else columns.input_type(sheet, name, name == ordered)
             values[name], inputs[name] = columns.read_column(
                 sheet, name, _new_column(sheet, name, kind, codes)
             )
         how = _new_column(sheet, target, CATEGORY if classify else NUMBER, codes)
         classes = _classes(sheet, target, how) if classify else []
-    targets, how = read_targets(sheet, target, how, classes)
-    if targets.min() == targets.max():
+    y, how = read_targets(sheet, target, how, classes)
+    if y.min() == y.max():
         raise UserError(f"In {sheet.name}, {target!r} never changes, so there is nothing to learn.")
     table = Table(
         sheet.name,
@@ -199,11 +247,13 @@ def read_table(
         np.concatenate([[0], np.cumsum(np.bincount(codes))]),
         inputs,
         {name: column[rows] for name, column in values.items()},
-        targets[rows],
+        y[rows],
         classes,
         times[rows] if ordered else None,
         how._replace(parts={}),
         table_format,
+        sheet.cells.index.to_numpy()[rows],
+        next((name for name in inputs if ordered and sheet.find(name) == ordered), ""),
     )
     if not like:
         _announce_columns(table)
@@ -221,10 +271,14 @@ def read_inputs(sheet: Sheet, encoding: Encoding, unused: bool = False) -> dict[
         unused: Whether to also read the columns that the encoding gives no inputs, if present.
     """
     values = {}
-    for column in (c for c in encoding.columns if c.width or (unused and sheet.find(c.name))):
+    for column in encoding.columns:
+        is_input = column.width or column.name in encoding.codes
+        if not (is_input or (unused and sheet.find(column.name))):
+            continue
         name = sheet.require(column.name, "an input of the model")
         values[column.name] = read = columns.read_column(sheet, name, column)[0]
-        if column.categories and len(new := pd.unique(read[lookup(read, column.categories) < 0])):
+        known = sorted({*column.categories, *encoding.codes.get(column.name, ())})
+        if known and len(new := pd.unique(read[lookup(read, known) < 0])):
             notice(
                 f"{sheet.name}: the model does not know these values of {name!r}, and treats "
                 f"them as none of those it knows: {some(map(repr, new))}."
@@ -326,7 +380,7 @@ def read_times(sheet: Sheet, name: str, like: Encoding | None = None) -> np.ndar
 
 
 def _holds_classes(sheet: Sheet, target: str) -> bool:
-    """Guesses whether the target is categorical: text, or a few different whole numbers."""
+    """Whether the target seems categorical: text, or a few whole numbers that are not counts."""
     if columns.column_type(sheet, target) != NUMBER:
         return True
     values, column = columns.read_column(sheet, target, Column(target, NUMBER))
@@ -335,6 +389,8 @@ def _holds_classes(sheet: Sheet, target: str) -> bool:
     distinct = np.unique(values)
     distinct = distinct[~np.isnan(distinct)]
     codes = len(distinct) <= _CODES and bool((distinct % 1 == 0).all())
+    if codes and sheet.version > 1 and targets.looks_like_counts(values[~np.isnan(values)]):
+        return False
     if codes and len(distinct) > 2:
         notice(
             f"{target!r} has only {len(distinct)} values, all whole numbers, so they are taken "
@@ -366,7 +422,7 @@ def _announce_columns(table: Table) -> None:
     announce_gaps(table.values, table.name)
     for name in (name for name, kind in table.types.items() if kind == CATEGORY):
         count = len(pd.unique(table.values[name]))
-        if count > MOST_CATEGORIES and name not in table.private_columns:
+        if count > MOST_CATEGORIES and name not in table.private_columns + table.coded_columns:
             notice(
                 f"Column {name!r} has {count:,} different values. Only the {MOST_CATEGORIES} "
                 "commonest that repeat are told apart."

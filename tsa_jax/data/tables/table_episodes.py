@@ -1,71 +1,24 @@
 """Episodes from a table: some rows of one task are known, and others are to be predicted."""
 
 import copy
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tsa_jax.core.errors import UserError
+from tsa_jax.core.random_intercepts import LinearFit
 from tsa_jax.core.types import Padded, Task
 from tsa_jax.data import draws
 from tsa_jax.data.images.splits import check_split
-from tsa_jax.data.tables.encoding import Encoding
+from tsa_jax.data.tables.encoding import COUNT
+from tsa_jax.data.tables.folds import ALWAYS, Fold, cut_points, known_rows
 
 if TYPE_CHECKING:
     from tsa_jax.data.tables.table import Table
 
-FEWEST_TASKS = 4
-_HELD_OUT = 0.2
 _SCORED_ROWS = 512
 _LARGEST_SHARE = 4  # In training, no task counts for more than this many of the median size.
 _GOLDEN = 0.6180339887498949
-
-
-class Fold(NamedTuple):
-    """One split of a table's tasks, and the encoding that its training tasks gave."""
-
-    tasks: Mapping[str, np.ndarray]
-    encoding: Encoding
-
-
-def split_tasks(table: "Table", folds: int, seed: int) -> list[Fold]:
-    """Splits the tasks into train, val and test.
-
-    The first fold is for the model that the run keeps. If `folds > 1`, the cross-validation folds
-    follow it: every task is then tested in one of those, and the first has no test tasks.
-    """
-    usable = np.flatnonzero(known_rows(table, 1) > 0)
-    if len(usable) < max(FEWEST_TASKS, folds):
-        raise UserError(
-            f"{table.name} has {len(usable)} usable tasks, and at least "
-            f"{max(FEWEST_TASKS, folds)} are needed to train, validate and test on different ones."
-        )
-    shuffled = usable[np.argsort(draws.keys(usable, seed, "table split"))]
-
-    def split(start: int, tested: int) -> dict[str, np.ndarray]:
-        ring = np.roll(shuffled, -start)
-        validated = tested + max(1, round(_HELD_OUT * (len(ring) - tested)))
-        return {"test": ring[:tested], "val": ring[tested:validated], "train": ring[validated:]}
-
-    splits = [split(0, max(2, round(_HELD_OUT * len(usable))) if folds == 1 else 0)]
-    if folds > 1:
-        edges = np.linspace(0, len(usable), folds + 1).astype(int)
-        splits += [split(start, size) for start, size in zip(edges, np.diff(edges), strict=False)]
-    encodings = [table.encoding(tasks["train"]) for tasks in splits]
-    width = max(encoding.width for encoding in encodings)
-    return [Fold(t, e._replace(width=width)) for t, e in zip(splits, encodings, strict=True)]
-
-
-def known_rows(table: "Table", shots: int) -> np.ndarray:
-    """Returns each task's support size: up to `shots`, with some rows left as queries.
-
-    Without an order column, a task of `shots` rows or fewer gives half of them to the support.
-    """
-    if table.order is None:
-        return np.where(table.sizes > shots, shots, table.sizes // 2)
-    last = np.repeat(table.order[table.starts[1:] - 1], table.sizes)
-    return np.minimum(np.add.reduceat(table.order < last, table.starts[:-1], dtype=int), shots)
 
 
 class TableTasks:
@@ -74,9 +27,9 @@ class TableTasks:
     Validation or test episode `i` is from the split's task `i % count`. Training samples tasks in
     proportion to their rows, so that the model does not memorize a small task's few rows.
 
-    Without an order column the rows are drawn at random. With one, a cut point is drawn: the
-    support is the rows just before it, and the queries are the rows from it on. Rows with the same
-    order value are never on both sides.
+    Without an order column the rows are drawn at random. With one, a cut point is drawn in the
+    split's period: the support is the rows just before it, and the queries are the rows from it
+    on, to the period's end at most. Rows with the same order value are never on both sides.
     """
 
     domains = ("all",)
@@ -86,15 +39,12 @@ class TableTasks:
     ) -> None:
         self.table, self.fold, self.seed = table, fold, seed
         self.shots, self.queries = shots, queries
-        self.inputs = fold.encoding.inputs(table.values, len(table.target))
+        self.inputs = fold.encoding.inputs(table.values, len(table.target), fold.learned)
         self.targets = fold.encoding.targets(table.target)
         self._sizes, self._known = table.sizes, known_rows(table, shots)
         if table.order is not None:
-            owner = np.repeat(np.arange(len(table.tasks)), self._sizes)
-            before = np.arange(len(owner)) - table.starts[owner]
-            later = np.diff(table.order, prepend=np.inf) > 0
-            self._cut_points = np.flatnonzero(later & (before >= np.maximum(self._known[owner], 1)))
-            self._first_cut_point = np.searchsorted(self._cut_points, table.starts)
+            self._cut_points = cut_points(table)
+            self._cut_ranges = {split: self._cut_range(split) for split in fold.tasks}
 
     def for_scoring(self) -> "TableTasks":
         """Returns episodes with the same supports and all other rows as queries, up to a limit.
@@ -107,6 +57,14 @@ class TableTasks:
             scored.queries = int(np.clip(most, 1, max(_SCORED_ROWS, self.queries)))
         return scored
 
+    def linear_fit(self) -> tuple[LinearFit, float | None]:
+        """Random intercepts fitted to the training rows; and for counts, the target that is 1."""
+        from tsa_jax.data.tables.learned_inputs import linear_fit  # It loads pandas.
+
+        rows, encoding = self.table.sampled(self.fold.rows(self.table, "train")), self.fold.encoding
+        one_count = 1 / encoding.scale if encoding.target_type == COUNT else None
+        return linear_fit(self.table, encoding, self.inputs[rows], rows), one_count
+
     def owners(self, split: str, indices: np.ndarray) -> np.ndarray:
         """Returns the index of the task that each episode is drawn from."""
         check_split(split)
@@ -117,9 +75,8 @@ class TableTasks:
             return tasks[np.atleast_1d(indices) % len(tasks)]
         sizes = self._sizes[tasks]
         ends = np.cumsum(np.minimum(sizes, _LARGEST_SHARE * np.median(sizes)))
-        fractions = (
-            np.atleast_1d(indices) * _GOLDEN
-        ) % 1  # A low-discrepancy sequence, so that any run of episodes covers the tasks evenly.
+        # A low-discrepancy sequence, so that any run of episodes covers the tasks evenly.
+        fractions = (np.atleast_1d(indices) * _GOLDEN) % 1
         return tasks[np.searchsorted(ends, fractions * ends[-1], side="right")]
 
     def rows(self, split: str, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -127,27 +84,54 @@ class TableTasks:
         owners = self.owners(split, indices)
         keys = draws.keys(indices, self.seed, split, "table rows")
         starts, sizes = self.table.starts[owners, None], self._sizes[owners, None]
-        known = self._known[owners, None]
-        support, query = np.arange(self.shots), known + np.arange(self.queries)
+        support, query = np.arange(self.shots), np.arange(self.queries)
         if self.table.order is None:
-            count = self.shots + self.queries
-            places = starts + _shuffled(keys, sizes[:, 0], count)
-            drawn = places[:, : self.shots], np.take_along_axis(places, query, 1)
+            known = self._known[owners, None]
+            places = starts + _shuffled(keys, sizes[:, 0], self.shots + self.queries)
+            drawn = places[:, : self.shots], np.take_along_axis(places, known + query, 1)
+            asked = sizes - known
         else:
-            first, end = self._first_cut_point[owners], self._first_cut_point[owners + 1]
-            cut_points = self._cut_points[first + (draws.uniform(keys) * (end - first)).astype(int)]
-            earliest = cut_points[:, None] - known
-            drawn, sizes = (earliest + support, earliest + query), starts + sizes - earliest
-        return np.where(support < known, drawn[0], -1), np.where(query < sizes, drawn[1], -1)
+            first, last, ends = (x[owners] for x in self._cut_ranges[split])
+            cuts = self._cut_points[
+                first + (draws.uniform(keys) * (last - first)).astype(int), None
+            ]
+            known, asked = np.minimum(cuts - starts, self.shots), ends[:, None] - cuts
+            drawn = cuts - known + support, cuts + query
+        return np.where(support < known, drawn[0], -1), np.where(query < asked, drawn[1], -1)
 
     def sample(self, split: str, indices: np.ndarray) -> Task:
         """Inputs `[len(indices), rows, width]`; targets are standardized, or one-hot."""
-        return Task(*(self._padded(rows) for rows in self.rows(split, indices)))
+        support, query = self.rows(split, indices)
+        latest = support.max(1, keepdims=True)
+        return Task(self._padded(support, latest), self._padded(query, latest))
 
-    def _padded(self, rows: np.ndarray) -> Padded:
+    def _padded(self, rows: np.ndarray, latest: np.ndarray) -> Padded:
         real = rows >= 0
         rows = np.where(real, rows, rows[:, :1])  # Padding repeats a row of the same set.
-        return Padded(self.inputs[rows], self.targets[rows], real)
+        inputs, order = self.inputs[rows], self.table.order
+        if order is not None:
+            inputs = self.fold.encoding.with_time(inputs, order[rows] - order[latest])
+        return Padded(inputs, self.targets[rows], real)
+
+    def _cut_range(self, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each task, the range of `_cut_points` to draw from, and the end of its queries."""
+        table, periods = self.table, self.fold.periods
+        assert table.order is not None
+        starts = table.starts[:-1]
+        begins, ends = (
+            starts + np.add.reduceat(table.order < time, starts, dtype=int)
+            for time in (periods[split] if periods else ALWAYS)
+        )
+        first, last = np.searchsorted(self._cut_points, (begins, ends))
+        # Where the period allows, a cut has enough known rows before it, and in validation and
+        # tests the whole horizon after it.
+        history = np.minimum(self.shots, (ends - starts) // 2) if periods else self._known
+        enough = np.searchsorted(self._cut_points, starts + history)
+        first = np.maximum(first, np.minimum(enough, last - 1))
+        if periods and split != "train":
+            whole = np.searchsorted(self._cut_points, ends - self.queries, side="right")
+            last = np.maximum(first + 1, np.minimum(last, whole))
+        return first, last, ends
 
 
 def _shuffled(keys: np.ndarray, sizes: np.ndarray, count: int) -> np.ndarray:

@@ -1,9 +1,9 @@
 """A user's table as a kind of task: one column names the task, and another is to be predicted."""
 
 import copy
-import hashlib
-import logging
+import functools
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,34 +13,42 @@ import numpy as np
 from tsa_jax.core.config import Config, PartialConfig, TableSettings
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.losses import cross_entropy, mean_squared_error
-from tsa_jax.core.notices import notice, some
+from tsa_jax.core.notices import some
 from tsa_jax.core.parallel import Call
-from tsa_jax.core.types import Padded, TaskSource
+from tsa_jax.core.types import Clustered, Padded, TaskSource
 from tsa_jax.data.readers.spreadsheets import PARQUET, WORKBOOKS, is_frame, read_sheet
-from tsa_jax.data.tables.encoding import Encoding
-from tsa_jax.data.tables.table_episodes import Fold, TableTasks, known_rows, split_tasks
-from tsa_jax.kinds.kind import SPLITS, Contender, Problem, Record, Scores, TaskKind
-from tsa_jax.kinds.tables import table_scoring
+from tsa_jax.data.tables import targets
+from tsa_jax.data.tables.encoding import COUNT, Encoding
+from tsa_jax.data.tables.folds import (
+    ALWAYS,
+    Fold,
+    known_rows,
+    split_dates,
+    split_tasks,
+    usual_horizon,
+)
+from tsa_jax.data.tables.table_episodes import TableTasks
+from tsa_jax.kinds.kind import MODEL, SPLITS, Contender, Problem, Record, Scores, TaskKind
+from tsa_jax.kinds.tables import pooling, seen_tasks
+from tsa_jax.kinds.tables.announcing import announce
+from tsa_jax.kinds.tables.baselines import Baseline
 from tsa_jax.kinds.tables.metrics import choose_metric
+from tsa_jax.kinds.tables.table_scoring import FoldScorer, Validated
 
 if TYPE_CHECKING:
     from tsa_jax.data.tables.table import Table
     from tsa_jax.pipeline.predictor import Predictor
 
 NOTES_VERSION = 2
-_FEW_TASKS, _FOLDS = 300, 5
 _ROWS_A_STEP, _STEPS = 50, (300, 3000)  # Longer training learns a small table by heart.
-_UNGUESSABLE_BITS = 64
 _ONLY_FOR_TABLES = (*PARQUET, *WORKBOOKS, ".csv.gz", ".tsv.gz")  # A CSV may list images.
 _READING = ("ignore_columns", "categorical_columns", "order_column", "target_type")
-_log = logging.getLogger(__name__)
 
 
 class Tables(TaskKind):
     """Regression or classification on the rows of a table.
 
     Attributes:
-        fold: The split that this instance trains on.
         all_folds: The splits of cross-validation; none if `fold` has test tasks of its own.
         metric: What is reported. Training validates on the loss, which is steadier.
     """
@@ -52,30 +60,35 @@ class Tables(TaskKind):
     def __init__(
         self, dataset: Sequence[Any], given: PartialConfig, trained: Record | None
     ) -> None:
-        from tsa_jax.data.tables.table import read_table
-
-        source, columns = _source(dataset, given), (given.task_column, given.target_column)
+        source = _source(dataset, given)
         self._notes = notes = trained["notes"] if trained else {}
         like = stored_encoding(notes) if trained else None
-        options = {name: getattr(given, name) for name in _READING if name in given}
-        version = given.table_format
-        self.table = table = read_table(
-            source, *columns, **options, table_format=version, like=like
-        )
-        self.facts = {"table_format": version}
+        self.table = table = _read(source, given, like)
+        self.facts = {"table_format": given.table_format}
         if not is_frame(source):
             self.facts["dataset"] = (os.path.abspath(source),)
         self.classify, self.fingerprint = bool(table.classes), table.fingerprint()
         self.metric = notes.get("metric") or choose_metric(table.target, len(table.classes))
-        usable = int((known_rows(table, 1) > 0).sum())
-        count = given.folds or (min(_FOLDS, usable) if usable < _FEW_TASKS else 1)
+        self._seed, self._announced, self._is_a_fold = given.seed, bool(trained), False
+        self._by_date = table.order is not None and table.version > 1
+        self._horizon = given.get("queries") or usual_horizon(table, given.folds)
         self.all_folds: list[Fold] = []
-        self._is_a_fold = False
         if like and self.fingerprint != notes["fingerprint"]:
-            self.fold = Fold(self._unseen(notes), like)
+            self._split = seen_tasks.unseen_fold(table, like, notes)
+        elif self._by_date:
+            horizon = trained["config"]["queries"] if trained else self._horizon
+            self._split, *self.all_folds = split_dates(table, given.folds, horizon)
         else:
-            self.fold, *self.all_folds = split_tasks(table, count, notes.get("seed", given.seed))
-        self._seed, self._announced = given.seed, bool(trained)
+            seed = notes.get("seed", given.seed)
+            self._split, *self.all_folds = split_tasks(table, given.folds, seed)
+
+    @functools.cached_property
+    def fold(self) -> Fold:
+        """The split that this instance trains on, with its codes and trees fitted."""
+        from tsa_jax.data.tables.learned_inputs import with_learned_inputs  # It loads pandas.
+
+        fold = with_learned_inputs(self.table, self._split)
+        return fold._replace(encoding=stored_encoding(self._notes)) if self._notes else fold
 
     @classmethod
     def claims(cls, dataset: Sequence[Any], given: Config) -> bool:
@@ -94,7 +107,12 @@ class Tables(TaskKind):
         support = Padded(inputs, targets, jax.ShapeDtypeStruct((config.shots,), np.bool_))
         loss, metric = (cross_entropy, "log_loss") if classify else (mean_squared_error, "mse")
         title = f"{config.shots}-row {'classification' if classify else 'regression'}"
-        return Problem(title, support, outputs, classify, loss, loss, metric, False)
+        facts = {"timed": bool(encoding.time_step), "training_rows": notes.get("training_rows", 0)}
+        if encoding.target_type:
+            facts["likelihood"] = (
+                "negative_binomial" if encoding.target_type == COUNT else "student"
+            )
+        return Problem(title, support, outputs, classify, loss, loss, metric, False, facts)
 
     @classmethod
     def exported_notes(cls, notes: Record) -> Record:
@@ -110,8 +128,12 @@ class Tables(TaskKind):
         names = [config.task_column, config.target_column]
         names += [*(column.name for column in encoding.columns), *config.ignore_columns]
         text: dict[str, Sequence[Any]] = {"the names of columns": names}
-        text |= {f"the categories of {c.name!r}": c.categories for c in encoding.columns}
-        remarks = ["It also holds each input's mean, deviation and unit, but no task's name."]
+        for column in encoding.columns:
+            known = sorted({*column.categories, *encoding.codes.get(column.name, ())})
+            text[f"the categories of {column.name!r}"] = known
+        remarks = [
+            "It also holds each input's mean, deviation, rough range and unit, but no task's name."
+        ]
         if config.table_format == 1 and any(column.categories for column in encoding.columns):
             remarks.append(
                 "An older tsa-jax began this run, and did not note which categories belong to one "
@@ -125,27 +147,72 @@ class Tables(TaskKind):
 
         return predict_rows(model, stored_encoding(model.notes), support, queries, **options)
 
+    def chance_gain(self, gains: np.ndarray) -> float:
+        """A standard error over the validation tasks, which are few and have chosen the weights."""
+        owners = np.arange(len(gains)) % len(self.fold.tasks["val"])
+        means = np.bincount(owners, gains) / np.bincount(owners)
+        return float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else 0.0
+
     def folds(self) -> list["Tables"]:
         return [] if self._is_a_fold else [self.within(fold) for fold in self.all_folds]
 
     def within(self, fold: Fold) -> "Tables":
         """The same table under another split."""
         other = copy.copy(self)
-        other.fold, other._is_a_fold, other._notes, other._announced = fold, True, {}, True
+        other._split, other._is_a_fold, other._notes, other._announced = fold, True, {}, True
+        vars(other).pop("fold", None)
         return other
 
     def score(
         self, tasks: TaskSource, contenders: Mapping[str, Contender], config: Config, split: str
     ) -> Record:
-        return table_scoring.score_fold(self, contenders, config, split)
+        assert isinstance(tasks, TableTasks)
+        if split == "train" or not (count := len(tasks.fold.tasks[split])):
+            raise UserError(f"A table's {split} tasks cannot be scored here. Use --split=test.")
+        began, scorer = time.monotonic(), FoldScorer(tasks, self.metric, config)
+        if len(tasks.fold.tasks["train"]):
+            validated = scorer.validate(contenders[MODEL])
+        elif kept := self._notes.get("baseline"):  # The others would lack their training data.
+            validated = Validated({kept["name"]: Baseline.from_json(kept)}, kept["name"])
+        else:
+            validated = Validated({})
+        # The folds share the run's episodes among them.
+        every = sum(len(fold.tasks[split]) for fold in self.all_folds) or count
+        record = scorer.score(contenders, split, count * -(-config.episodes // every), validated)
+        return record | {"seconds": round(time.monotonic() - began, 1)}
+
+    def calibrate(
+        self, records: Sequence[Record], tasks: TaskSource, model: Contender, config: Config
+    ) -> Record:
+        assert isinstance(tasks, TableTasks)
+        if config.table_format == 1:
+            return {}
+        baseline = records[0]["baseline"]
+        if self.all_folds:
+            baseline = FoldScorer(tasks, self.metric, config).validate(model).kept_record()
+        factor = pooling.interval_factor(records, self._by_date)
+        return {"interval_factor": factor, "baseline": baseline}
 
     def pool(
         self, records: Sequence[Record], tasks: TaskSource, model: Contender, config: Config
     ) -> Scores:
-        return table_scoring.pool(self, records, model, config)
+        scores = pooling.pool(records, self._by_date, self._notes.get("interval_factor", 1.0))
+        details, table = scores.details, scores.details["table"]
+        details |= {"metric": self.metric, "maximize": self.classify}
+        details["val_metric"] = "Log loss" if self.classify else "MSE of the standardized target"
+        table |= {"target_type": self.table.target_type} if self.table.target_type else {}
+        table |= {"horizon": config.queries} if self._by_date else {}
+        if isinstance(model.params, Clustered):
+            every_task = {"test": np.unique(np.concatenate(list(self.fold.tasks.values())))}
+            periods = {"test": ALWAYS} if self._by_date else None
+            whole = self._episodes(self.fold._replace(tasks=every_task, periods=periods), config)
+            table["together"] = groups = FoldScorer(whole, self.metric, config).members(model)
+            details["usage"] = {"all": [len(group) / sum(map(len, groups)) for group in groups]}
+        return scores
 
     def scoring_calls(self, tasks: TaskSource, contender: Contender, config: Config) -> list[Call]:
-        return table_scoring.scoring_calls((*self.folds(), self)[0], contender, config)
+        tested = (*self.folds(), self)[0].tasks(config)
+        return FoldScorer(tested, self.metric, config).calls(contender)
 
     def tasks(self, config: Config, splits: Sequence[str] = SPLITS) -> TableTasks:
         if config.init_from:
@@ -154,61 +221,40 @@ class Tables(TaskKind):
             )
         if config.control and set(config.controls) - {"single", "shared"}:
             raise UserError("A table has the single control only. Leave out --controls.")
-        shape = {"shots": config.shots, "queries": config.queries}
         if config.shots >= (most := int(self.table.sizes.max())):
             raise UserError(
                 f"--shots={config.shots} leaves no row to predict: the largest task has {most}."
             )
         if not self._announced:
-            self._announce(config.shots)
+            announce(self.table, config, len(self.all_folds) or 1)
+            self._announced = True
         # Under cross-validation only the folds have test tasks.
         needs_a_fold = self.all_folds and not self._is_a_fold and list(splits) == ["test"]
-        fold = self.all_folds[0] if needs_a_fold else self.fold
+        return self._episodes(self.folds()[0].fold if needs_a_fold else self.fold, config)
+
+    def _episodes(self, fold: Fold, config: Config) -> TableTasks:
+        shape = {"shots": config.shots, "queries": config.queries}
         return TableTasks(self.table, fold, **shape, seed=config.seed)
 
-    def _announce(self, shots: int) -> None:
-        """Says how the table was understood."""
-        table, known, self._announced = self.table, known_rows(self.table, shots), True
-        names = np.array(table.tasks, object)
-        goal = f"one of the classes {some(table.classes, 10)}" if self.classify else "a number"
-        if table.target_column.unit:
-            goal += f", in {table.target_column.unit}"
-        lines = [f"{len(table.target):,} rows in {len(names):,} tasks. The target is {goal}."]
-        used = [x for x in table.columns.values() if x.name not in table.private_columns]
-        for kind in dict.fromkeys(column.type for column in used):
-            inputs = [f"{x.name} ({x.unit})" if x.unit else x.name for x in used if x.type == kind]
-            lines.append(f"Inputs of the type {kind}: {some(inputs, 12)}.")
-        if table.private_columns:
-            lines.append(
-                "Not inputs, because each of their values belongs to one task alone: "
-                f"{some(table.private_columns, 12)}."
-            )
-        _log.info("%s", "\n".join(lines))
-        if len(tied := names[known == 0]):
-            notice(f"Left out the tasks whose rows all tie in the order column: {some(tied)}.")
-        if len(small := names[(known > 0) & (known < shots)]):
-            notice(
-                f"These tasks are too small for {shots} known rows, so get fewer: {some(small)}."
-            )
-
     def episode_facts(self, config: Config, split: str) -> list[Any]:
-        tasks = [fold.tasks[split].tolist() for fold in self.all_folds or [self.fold]]
+        folds = self.all_folds or [self._split]
+        tasks = [fold.tasks[split].tolist() for fold in folds]
         ahead = config.queries if config.order_column else 0
-        return [self.fingerprint, tasks, config.shots, ahead]
+        starts = [str(fold.periods[split][0]) for fold in folds if fold.periods]
+        return [self.fingerprint, tasks, config.shots, ahead, *starts]
 
     def notes(self) -> Record:
         if not self._notes:
-            seen = np.concatenate([self.fold.tasks["train"], self.fold.tasks["val"]])
-            hashes = _task_hashes(self.table, self.fold.encoding)
-            self._notes = {
+            notes = {
                 "format_version": NOTES_VERSION,
                 "encoding": self.fold.encoding.to_json(),
                 "metric": self.metric,
                 "fingerprint": self.fingerprint,
                 "seed": self._seed,
-                "seen": sorted(hashes[seen].ravel().tolist()),
-                "shareable": sorted(hashes[seen[_hard_to_guess(self.table, seen)], 1].tolist()),
             }
+            if self.table.version > 1:  # The same for all folds, which share their programs.
+                notes["training_rows"] = len(self.table.target) * 2 // 3
+            self._notes = notes | seen_tasks.notes(self.table, self.fold)
         return self._notes
 
     def records(self) -> list[Record]:
@@ -225,7 +271,7 @@ class Tables(TaskKind):
             "bn_mode": "support",
             "augment": "none",
             "hidden": (32,),
-            "queries": min(48, spare),
+            "queries": self._horizon if self._by_date else min(48, spare),
             "inner_lr": 0.01,
             "inner_steps": 3,
             "test_steps": 3,
@@ -258,26 +304,6 @@ class Tables(TaskKind):
             defaults["cluster_steps"] = run.steps
         return defaults
 
-    def _unseen(self, notes: Record) -> dict[str, np.ndarray]:
-        """Another table's tasks are all for testing, except those that the model knows again."""
-        met = np.isin(_task_hashes(self.table, stored_encoding(notes)), notes["seen"]).any(axis=1)
-        if notes.get("exported"):
-            notice(
-                "An exported model does not know the names of its training tasks, so it can leave "
-                "out only large tasks whose rows are unchanged. Take any others out of the table, "
-                "or give the run as --workdir."
-            )
-        test = np.flatnonzero(~met & (known_rows(self.table, 1) > 0))
-        if len(test) < 2:
-            raise UserError(
-                f"{self.table.name} has under two tasks that the model was not trained on. If "
-                "they are other tasks with the same names, rename them."
-            )
-        if met.any():
-            names = np.array(self.table.tasks, object)[met]
-            notice(f"Left out the tasks that the model was trained on: {some(names)}.")
-        return {"train": test[:0], "val": test[:0], "test": test}
-
 
 def stored_encoding(notes: Record) -> Encoding:
     """The encoding in a model's notes."""
@@ -286,14 +312,20 @@ def stored_encoding(notes: Record) -> Encoding:
     return Encoding.from_json(notes["encoding"])
 
 
-def _hard_to_guess(table: "Table", tasks: np.ndarray) -> np.ndarray:
-    """Whether each task's targets are too varied to be found from their hash by trying them all."""
-    bits = []
-    for task in tasks:
-        targets = table.target[table.starts[task] : table.starts[task + 1]]
-        counts = np.unique(targets, return_counts=True)[1]
-        bits.append(-np.sum(counts * np.log2(counts / len(targets))))
-    return np.array(bits) >= _UNGUESSABLE_BITS
+def _read(source: Any, given: PartialConfig, like: Encoding | None) -> "Table":
+    """The table, checked, and with the type of its target chosen."""
+    from tsa_jax.data.tables.checks import checked  # These load pandas.
+    from tsa_jax.data.tables.table import read_table
+
+    options = {name: getattr(given, name) for name in _READING if name in given}
+    columns = given.task_column, given.target_column
+    table = read_table(source, *columns, **options, table_format=given.table_format, like=like)
+    if table.version == 1:
+        if given.target_type in targets.DESCRIPTIONS:
+            raise UserError(f"--target_type={given.target_type} needs --table_format=2.")
+        return table
+    table = checked(table, for_training=like is None)
+    return targets.with_target_type(table, like.target_type if like else given.target_type)
 
 
 def _source(dataset: Sequence[Any], given: PartialConfig) -> Any:
@@ -311,10 +343,3 @@ def _source(dataset: Sequence[Any], given: PartialConfig) -> Any:
             "If it lists images and their labels, save it as a plain CSV."
         )
     return source
-
-
-def _task_hashes(table: "Table", encoding: Encoding) -> np.ndarray:
-    """`[tasks, 2]`: hashes of each task's name and of its rows, by which a model knows it again."""
-    names = (hashlib.blake2b(name.encode(), digest_size=6).hexdigest() for name in table.tasks)
-    contents = table.contents([column.name for column in encoding.columns if column.width])
-    return np.array([(name, f"{x:016x}") for name, x in zip(names, contents, strict=True)])
