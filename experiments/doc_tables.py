@@ -39,7 +39,7 @@ def _figure(record: dict[str, Any], keys: list[str], digits: str | None, percent
     scale = 100 if percent or (accuracy and last in _SCORES) else 1
     places = digits or (0 if isinstance(value, int) else 2 if scale == 100 else 3)
     text = f"{value * scale:{'+' * (last == 'difference')},.{places}f}".replace("-", "−")
-    return text if ci95 is None else f"{text} ± {ci95 * scale:.{places}f}"
+    return text if ci95 is None else f"{text} ± {ci95 * scale:,.{places}f}"
 
 
 def filled(template: pathlib.Path) -> str:

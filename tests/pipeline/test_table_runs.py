@@ -15,6 +15,7 @@ import pytest
 import scipy.stats
 
 import tsa_jax
+from experiments.benchmarks.benchmark_mixed_models import TABLES
 from tsa_jax import UserError
 from tsa_jax.cli.main import main
 from tsa_jax.io.model_file import read_model
@@ -96,7 +97,7 @@ def test_a_fold_learns_nothing_from_its_test_tasks(finished):
     table, frame = finished[1]["table"], shops()
     tested = [name for name, fold in zip(table["tasks"], table["fold"], strict=True) if fold == 0]
     frame.loc[frame.shop.isin(tested), ["price", "sales"]] *= 100
-    _, data = presets.resolve({"dataset": frame, **SETTINGS})
+    _, data = presets.resolve({"dataset": frame, **SETTINGS, "target_type": "real"})
     stored = read_settings(finished[0] / "folds" / "1")["task"]["notes"]["encoding"]
     assert json.loads(json.dumps(data.all_folds[0].encoding.to_json())) == stored
     assert data.all_folds[1].encoding.center > 10 * stored["center"]
@@ -233,7 +234,7 @@ def test_rare_classes_in_time_from_a_data_frame(tmp_path):
     frame["sales"] = np.where(frame.price + 0.5 * (frame.sky == "sun") > 6.3, "Sold out", "NA")
     frame["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(frame.index, "D")
     given = {"method": "mixed_effects", "folds": 1, "order_column": "day", "ignore_columns": ()}
-    given |= {"clusters": None, "cluster_tasks": None}  # This method has no clusters.
+    given |= {"queries": 8, "clusters": None, "cluster_tasks": None}  # This method has no clusters.
     results = tsa_jax.run(tmp_path, dataset=frame, **SETTINGS | given)
     assert results["metric"] == "auc" and results["mean"] > 0.9
     assert results["baselines"]["support_mean"]["mean"] == 0.5
@@ -277,6 +278,24 @@ def test_a_run_of_the_first_table_format_goes_on_reading_as_it_did(tmp_path):
     assert read_model(export).about["task"]["notes"]["seen"] == []
     found = tsa_jax.load(export).predict(table, table)
     np.testing.assert_allclose(found[expected.columns], expected, rtol=1e-3)
+
+
+def test_a_stored_forecast_with_trees_and_codes_predicts_as_it_did():
+    folder = STORED.with_name("tables_v2")
+    model, expected = (
+        tsa_jax.load(folder / "model.safetensors"),
+        pd.read_csv(folder / "answers.csv"),
+    )
+    found = model.predict(folder / "known.csv", expected.iloc[:, :5])
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, rtol=1e-3)
+
+
+def test_the_public_tables_are_read_as_published(real_data):
+    for name, kind in {"epil": "count", "cigar": "positive", "imports": "positive"}.items():
+        file, task, target, more = TABLES[name]
+        given = {"dataset": real_data / file, "task_column": task, "target_column": target}
+        table = presets.resolve(given | more)[1].table
+        assert table.target_type == kind and "rownames" not in table.columns
 
 
 def test_the_real_tables_get_their_metrics(real_data):
