@@ -8,8 +8,8 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 from tests.table_toys import opened, shops
 from tsa_jax.core.random_intercepts import fit_random_intercepts
+from tsa_jax.data.tables.boosted_trees import Trees
 from tsa_jax.data.tables.encoding import Encoding
-from tsa_jax.data.tables.trees import Trees
 
 
 def test_random_intercepts_recover_the_truth_and_are_generalized_least_squares():

@@ -8,7 +8,7 @@ import pytest
 
 from tests.table_toys import counts, opened, scales, shops, small_counts
 from tsa_jax import UserError
-from tsa_jax.data.tables.checks import wild_cells
+from tsa_jax.data.tables.table_checks import wild_cells
 
 
 @pytest.fixture(autouse=True)

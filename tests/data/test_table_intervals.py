@@ -5,7 +5,7 @@ import pytest
 
 from tsa_jax.core.types import Padded
 from tsa_jax.data.tables.encoding import Encoding
-from tsa_jax.kinds.tables import intervals, pooling, prediction_blocks
+from tsa_jax.kinds.tables import fold_scores, intervals, prediction_blocks
 from tsa_jax.kinds.tables.intervals import FACTORS, Estimates
 
 
@@ -39,11 +39,11 @@ def test_no_fold_is_calibrated_on_its_own_targets(by_date):
         return tasks | {"coverage90": [], "coverages": held}
 
     folds = [fold("a", 1), fold("b", 1), fold("c", 4)]
-    scores = pooling.pool(folds, by_date, 1.0)
+    scores = fold_scores.pool(folds, by_date, 1.0)
     assert list(scores.coverage) == [1, 1, 1, 1, 0, 0]
     if by_date:  # Three periods say far less than their six tasks would.
         assert scores.details["coverage90_ci95"] == pytest.approx(np.hypot(0.542, 1.434), abs=0.01)
-    assert pooling.interval_factor(folds, by_date) == 4
+    assert fold_scores.interval_factor(folds, by_date) == 4
 
 
 def test_blocks_give_each_new_row_the_latest_earlier_rows_of_its_task():

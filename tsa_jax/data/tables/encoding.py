@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tsa_jax.data.tables.trees import Trees
+from tsa_jax.data.tables.boosted_trees import Trees
 
 NUMBER, DATE, CATEGORY = "number", "date", "category"
 REAL, POSITIVE, COUNT = "real", "positive", "count"

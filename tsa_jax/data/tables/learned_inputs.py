@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from tsa_jax.core.random_intercepts import LinearFit, fit_random_intercepts
+from tsa_jax.data.tables.boosted_trees import Trees, one_thread
 from tsa_jax.data.tables.encoding import COUNT, Encoding
 from tsa_jax.data.tables.folds import Fold
-from tsa_jax.data.tables.trees import Trees, one_thread
 
 if TYPE_CHECKING:
     from tsa_jax.data.tables.table import Table

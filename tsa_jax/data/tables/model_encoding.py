@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tsa_jax.data.tables.boosted_trees import Trees
 from tsa_jax.data.tables.encoding import (
     COUNT,
     POSITIVE,
@@ -13,7 +14,6 @@ from tsa_jax.data.tables.encoding import (
     with_logarithm,
     with_seasons_seen,
 )
-from tsa_jax.data.tables.trees import Trees
 
 if TYPE_CHECKING:
     from tsa_jax.data.tables.table import Table

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tsa_jax.core.types import Padded, Task
+from tsa_jax.data.tables.boosted_trees import Trees, one_thread
 from tsa_jax.data.tables.encoding import COUNT
 from tsa_jax.data.tables.table_episodes import TableTasks
-from tsa_jax.data.tables.trees import Trees, one_thread
 from tsa_jax.kinds.tables.metrics import episode_scores, row_mean
 
 _PENALTIES = (0.01, 0.1, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0, 1000.0, 1e4)

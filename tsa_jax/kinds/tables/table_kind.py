@@ -29,7 +29,7 @@ from tsa_jax.data.tables.folds import (
 )
 from tsa_jax.data.tables.table_episodes import TableTasks
 from tsa_jax.kinds.kind import MODEL, SPLITS, Contender, Problem, Record, Scores, TaskKind
-from tsa_jax.kinds.tables import pooling, seen_tasks
+from tsa_jax.kinds.tables import fold_scores, seen_tasks
 from tsa_jax.kinds.tables.announcing import announce
 from tsa_jax.kinds.tables.baselines import Baseline
 from tsa_jax.kinds.tables.metrics import choose_metric
@@ -190,13 +190,13 @@ class Tables(TaskKind):
         baseline = records[0]["baseline"]
         if self.all_folds:
             baseline = FoldScorer(tasks, self.metric, config).validate(model).kept_record()
-        factor = pooling.interval_factor(records, self._by_date)
+        factor = fold_scores.interval_factor(records, self._by_date)
         return {"interval_factor": factor, "baseline": baseline}
 
     def pool(
         self, records: Sequence[Record], tasks: TaskSource, model: Contender, config: Config
     ) -> Scores:
-        scores = pooling.pool(records, self._by_date, self._notes.get("interval_factor", 1.0))
+        scores = fold_scores.pool(records, self._by_date, self._notes.get("interval_factor", 1.0))
         details, table = scores.details, scores.details["table"]
         details |= {"metric": self.metric, "maximize": self.classify}
         details["val_metric"] = "Log loss" if self.classify else "MSE of the standardized target"
@@ -314,8 +314,8 @@ def stored_encoding(notes: Record) -> Encoding:
 
 def _read(source: Any, given: PartialConfig, like: Encoding | None) -> "Table":
     """The table, checked, and with the type of its target chosen."""
-    from tsa_jax.data.tables.checks import checked  # These load pandas.
     from tsa_jax.data.tables.table import read_table
+    from tsa_jax.data.tables.table_checks import checked  # These load pandas.
 
     options = {name: getattr(given, name) for name in _READING if name in given}
     columns = given.task_column, given.target_column

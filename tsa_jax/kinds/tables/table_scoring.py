@@ -13,9 +13,9 @@ from tsa_jax.core import parallel
 from tsa_jax.core.config import Config
 from tsa_jax.core.errors import UserError
 from tsa_jax.core.types import Task
+from tsa_jax.data.tables.boosted_trees import one_thread
 from tsa_jax.data.tables.encoding import POSITIVE
 from tsa_jax.data.tables.table_episodes import TableTasks
-from tsa_jax.data.tables.trees import one_thread
 from tsa_jax.io.results import Record
 from tsa_jax.kinds.kind import MODEL, Contender
 from tsa_jax.kinds.tables import intervals
