@@ -6,7 +6,6 @@ Each draw trains a default run on a table's earlier rows, and then forecasts as 
 tested. docs/table-results.md describes the draws.
 """
 
-import argparse
 import pathlib
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -15,7 +14,8 @@ import numpy as np
 import pandas as pd
 
 import tsa_jax
-from tsa_jax.io.results import Record, write_record
+from experiments.benchmarks import table_records
+from tsa_jax.io.results import Record
 from tsa_jax.pipeline.predictor import load_predictor
 from tsa_jax.training.evaluation import estimate
 
@@ -75,23 +75,16 @@ def measure(draw: Draw, workdir: pathlib.Path) -> Record:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--data_dir", type=pathlib.Path, required=True)
-    parser.add_argument("--workdir", type=pathlib.Path, required=True)
-    parser.add_argument("--record", type=pathlib.Path, default="results/tables/forecasts.json")
-    given = parser.parse_args()
+    given = table_records.parser(__doc__).parse_args()
     cases = {"shared_walk": walks(True), "own_walks": walks(False), "cigar": cigar(given.data_dir)}
     command = f"python -m {__spec__.name} --data_dir=data --workdir=runs/forecasts"
-    record: Record = {"command": command, "metric": "mse"}
+    record: Record = {"metric": "mse"}
     for name, draws in cases.items():
         each = pd.DataFrame(measure(x, given.workdir / name / str(i)) for i, x in enumerate(draws))
         record[name] = {"draws": each.to_dict("list")}
         record[name] |= {key: estimate(each[key].to_numpy())._asdict() for key in each}
         print(name, each.round(3).to_string(), each.mean().round(3).to_string(), sep="\n")
-    given.record.parent.mkdir(parents=True, exist_ok=True)
-    write_record(given.record, record)
+    table_records.write(given.records, "forecasts", command, record)
 
 
 if __name__ == "__main__":

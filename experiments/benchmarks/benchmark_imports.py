@@ -6,7 +6,6 @@ This is the protocol of Sigrist (2023), on one of four folds: the tasks are know
 the rows are held out. GPBoost comes from the `benchmark` extra.
 """
 
-import argparse
 import functools
 import pathlib
 import time
@@ -15,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import tsa_jax
-from tsa_jax.io.results import write_record
+from experiments.benchmarks import table_records
 from tsa_jax.pipeline.predictor import load_predictor
 from tsa_jax.training.evaluation import estimate
 
@@ -70,13 +69,7 @@ def gpboost(train: pd.DataFrame, test: pd.DataFrame) -> np.ndarray:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--data_dir", type=pathlib.Path, required=True)
-    parser.add_argument("--workdir", type=pathlib.Path, required=True)
-    parser.add_argument("--record", type=pathlib.Path, default="results/tables/imports_rows.json")
-    given = parser.parse_args()
+    given = table_records.parser(__doc__).parse_args()
     frame = pd.read_csv(given.data_dir / "tables" / "imports.csv.gz", dtype={"comm_code": str})
     frame = frame.sample(frac=1, random_state=0, ignore_index=True)
     train, test = frame[frame.index % 4 > 0], frame[frame.index % 4 == 0]
@@ -94,8 +87,7 @@ def main() -> None:
     lead = summary(errors["model"] - errors["gpboost"])
     record["gpboost"] |= {"difference": lead["mean"], "difference_ci95": lead["ci95"]}
     command = f"python -m {__spec__.name} --data_dir=data --workdir=runs/imports"
-    given.record.parent.mkdir(parents=True, exist_ok=True)
-    write_record(given.record, {"command": command, "metric": "mse", **record})
+    table_records.write(given.records, "imports_rows", command, {"metric": "mse", **record})
     print(record)
 
 

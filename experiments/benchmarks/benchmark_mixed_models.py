@@ -6,7 +6,6 @@ The rivals come from the `benchmark` extra. Each table's record is written to `-
 docs/table-results.md describes the method.
 """
 
-import argparse
 import importlib.metadata
 import pathlib
 import time
@@ -15,17 +14,18 @@ from typing import Any
 import numpy as np
 
 import tsa_jax
+from experiments.benchmarks import table_records
 from experiments.benchmarks.peers.mixed_models import RIVALS, Predict, rows_of
 from experiments.keep_results import slim
 from tsa_jax.data.tables.encoding import COUNT
 from tsa_jax.data.tables.table_episodes import TableTasks
-from tsa_jax.io.results import Record, write_record
+from tsa_jax.io.results import Record
 from tsa_jax.kinds.tables import intervals
 from tsa_jax.kinds.tables.metrics import episode_scores, task_scores
 from tsa_jax.kinds.tables.table_kind import Tables
 from tsa_jax.pipeline.trained import open_for_scoring
 from tsa_jax.report.table_tasks import simple_baselines
-from tsa_jax.training.evaluation import estimate
+from tsa_jax.training.evaluation import estimate, with_periods
 
 TABLES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "sleepstudy": ("tables/sleepstudy.csv", "Subject", "Reaction", {}),
@@ -82,8 +82,8 @@ def paired(results: Record, folds: list[dict[str, float]]) -> Record:
     theirs = np.array([np.nanmean([x.get(name, np.nan) for x in folds]) for name in table["tasks"]])
     (mean, ci95), (lead, margin) = estimate(theirs), estimate(results["per_episode"] - theirs)
     if len(table.get("by_period", ())) > 1:
-        ci95 = np.hypot(ci95, estimate(periods).ci95)
-        margin = np.hypot(margin, estimate(table["by_period"] - periods).ci95)
+        ci95 = with_periods(ci95, periods)
+        margin = with_periods(margin, table["by_period"] - periods)
     return {"mean": mean, "ci95": ci95, "difference": lead, "difference_ci95": margin}
 
 
@@ -102,23 +102,17 @@ def compare(name: str, data_dir: pathlib.Path, workdir: pathlib.Path) -> Record:
     results["versions"] |= {x: importlib.metadata.version(x) for x in ("gpboost", "statsmodels")}
     for names_of_tasks in ("tasks", "fold", "cluster_in_fold", "together"):
         del results["table"][names_of_tasks]
-    command = f"python -m {__spec__.name} --data_dir=data --workdir=runs/tables --tables={name}"
-    return {"command": command, **slim(results)}
+    return slim(results)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--data_dir", type=pathlib.Path, required=True)
-    parser.add_argument("--workdir", type=pathlib.Path, required=True)
-    parser.add_argument("--records", type=pathlib.Path, default=pathlib.Path("results/tables"))
+    parser = table_records.parser(__doc__)
     parser.add_argument("--tables", default=",".join(TABLES))
     given = parser.parse_args()
-    given.records.mkdir(parents=True, exist_ok=True)
     for name in given.tables.split(","):
         record = compare(name, given.data_dir, given.workdir / name)
-        write_record(given.records / f"{name}.json", record)
+        command = f"python -m {__spec__.name} --data_dir=data --workdir=runs/tables --tables={name}"
+        table_records.write(given.records, name, command, record)
         held = f", intervals hold {record['coverage90']:.1%}" if "coverage90" in record else ""
         print(f"{name}: {record['metric']} {record['mean']:.4g} ± {record['ci95']:.2g}{held}")
         for rival in ("control", "best_baseline", *RIVALS):

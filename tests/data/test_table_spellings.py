@@ -32,7 +32,9 @@ def read(tmp_path):
 
 def stored(table):
     """The table's encoding, as a model file gives it back."""
-    return Encoding.from_json(json.loads(json.dumps(table.encoding([0, 1]).to_json())))
+    return Encoding.from_json(
+        json.loads(json.dumps(table.encoding_of_rows(table.rows_of([0, 1])).to_json()))
+    )
 
 
 def in_days(moments):

@@ -127,7 +127,9 @@ def test_which_targets_are_classes(tmp_path):
 
 def test_an_encoding_knows_the_training_tasks_only(tmp_path):
     table = read(tmp_path, CLEAN + "7,2024-01-07,3.5,snow,9\n", ignore_columns=["day"])
-    encoding = Encoding.from_json(json.loads(json.dumps(table.encoding([0, 2]).to_json())))
+    encoding = Encoding.from_json(
+        json.loads(json.dumps(table.encoding_of_rows(table.rows_of([0, 2])).to_json()))
+    )
     assert encoding.center == np.mean([10.5, 12, 3, 4.5])
     prices = np.array([1234.5, -2.25, 8])
     rows = {"price": np.array([8, np.nan]), "weather": np.array(["sun", "snow"], object)}
@@ -185,7 +187,7 @@ def shops_with(column, **more):
 def test_common_spellings_stay_apart_and_a_stray_one_is_merged(caplog):
     names = ["AA", "Aa", "aa", "rain"] * 14 + ["Rain", "rain.", "AA", "aa"]
     table = read_table(shops_with(names), "shop", "sales")
-    encoding = table.encoding([0, 1, 2, 3])
+    encoding = table.encoding_of_rows(table.rows_of([0, 1, 2, 3]))
     assert encoding.columns[0].categories == ["AA", "Aa", "aa", "rain"]
     assert "one value: 'Rain' / 'rain' / 'rain.'" in caplog.text
     assert "each is common: 'AA' / 'Aa' / 'aa'" in caplog.text
@@ -219,7 +221,8 @@ def test_na_is_a_missing_task_or_class_unless_the_column_is_declared(tmp_path, c
 
 
 def test_a_missing_category_is_the_same_however_it_is_written():
-    encoding = read_table(shops_with(["NA", "sun"]), "shop", "sales").encoding([0, 1])
+    table = read_table(shops_with(["NA", "sun"]), "shop", "sales")
+    encoding = table.encoding_of_rows(table.rows_of([0, 1]))
     table = read_table(shops_with([None, "sun", "#N/A"]), "shop", "sales", like=encoding)
     np.testing.assert_equal(encoding.inputs(table.values, 60)[:3], [[1, 0], [0, 1], [1, 0]])
 
@@ -255,7 +258,7 @@ def test_an_encoding_holds_nothing_that_belongs_to_one_task():
     frame["mail"] = frame.shop + "@example.org"
     frame.loc[:4, "x"] = "a private note"
     table = read_table(frame, "shop", "sales")
-    encoding = table.encoding([0, 1, 2])
+    encoding = table.encoding_of_rows(table.rows_of([0, 1, 2]))
     assert {column.name: column.width for column in encoding.columns} == {
         "dose": 0,
         "mail": 0,
@@ -274,5 +277,11 @@ def test_a_clean_table_prints_no_notice(tmp_path, caplog, name):
     write = {"a.csv": frame.to_csv, "a.xlsx": frame.to_excel, "a.parquet": frame.to_parquet}
     write[name](tmp_path / name, index=False)
     table = read_table(tmp_path / name, "shop", "sales", order_column="day")
-    read_table(tmp_path / name, "shop", "sales", order_column="day", like=table.encoding([0, 1]))
+    read_table(
+        tmp_path / name,
+        "shop",
+        "sales",
+        order_column="day",
+        like=table.encoding_of_rows(table.rows_of([0, 1])),
+    )
     assert table.types["pay"] == "number" and caplog.text == ""

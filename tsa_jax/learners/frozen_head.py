@@ -165,8 +165,7 @@ def _metric_factor(residuals: jax.Array) -> jax.Array:
     if rows < columns:
         root = linalg.cholesky(residuals @ residuals.T + _RIDGE * jnp.eye(rows))
         return linalg.solve_lower(root, residuals)
-    eye = jnp.eye(columns)
-    return linalg.solve_lower(linalg.cholesky(eye + residuals.T @ residuals / _RIDGE), eye)
+    return linalg.inverse_cholesky(jnp.eye(columns) + residuals.T @ residuals / _RIDGE)
 
 
 def _apply_metric(x: jax.Array, factor: jax.Array) -> jax.Array:

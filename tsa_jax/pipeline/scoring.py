@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import pathlib
 from collections.abc import Mapping, Sequence
@@ -20,7 +19,7 @@ from tsa_jax.pipeline import controls, presets
 from tsa_jax.pipeline.plan import Fitted, Plan
 from tsa_jax.pipeline.trained import open_for_scoring
 from tsa_jax.pipeline.unused import unused_settings
-from tsa_jax.training.evaluation import estimate
+from tsa_jax.training.evaluation import estimate, with_periods
 from tsa_jax.version import VERSION
 
 
@@ -155,9 +154,8 @@ def results_record(
 
 
 def _add_periods(summary: Record, key: str, means: np.ndarray) -> None:
-    """Widens an interval over tasks by that over periods, whose surprises all the tasks share."""
     for record in (summary, *summary["by_domain"].values()):
-        record[key] = math.hypot(record[key], estimate(means).ci95)
+        record[key] = with_periods(record[key], means)
 
 
 def _summary(values: np.ndarray, ours: np.ndarray | None, domains: Sequence[str]) -> Record:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -63,6 +64,11 @@ def estimate(values: np.ndarray, strata: int = 1) -> Estimate:
     parts = [values[i::strata] for i in range(strata)]
     error = np.sqrt(sum(len(part) * part.var(ddof=1) for part in parts)) / len(values)
     return Estimate(float(values.mean()), float(stdtrit(len(values) - strata, 0.975) * error))
+
+
+def with_periods(ci95: float, means: np.ndarray) -> float:
+    """Widens an interval over tasks by that of the `means` of periods, which all tasks share."""
+    return math.hypot(ci95, estimate(means).ci95)
 
 
 def evaluate(

@@ -151,6 +151,10 @@ class Encoding(NamedTuple):
             inputs[given, self.learned] = learned[given]
         return inputs
 
+    def categories(self, column: Column) -> list[str]:
+        """The values of a column that the model knows, by an input of their own or by a code."""
+        return sorted({*column.categories, *self.codes.get(column.name, ())})
+
     def with_time(self, inputs: np.ndarray, elapsed: np.ndarray) -> np.ndarray:
         """Writes into `inputs` the time that has `elapsed` since the last known row."""
         if self.time_step:

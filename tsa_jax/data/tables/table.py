@@ -96,10 +96,6 @@ class Table:
             row_numbers=self.row_numbers[kept],
         )
 
-    def encoding(self, tasks: np.ndarray) -> Encoding:
-        """Fits an encoding to the rows of these tasks alone."""
-        return self.encoding_of_rows(self.rows_of(tasks))
-
     def encoding_of_rows(self, rows: np.ndarray) -> Encoding:
         """Fits an encoding to these rows alone.
 
@@ -277,7 +273,7 @@ def read_inputs(sheet: Sheet, encoding: Encoding, unused: bool = False) -> dict[
             continue
         name = sheet.require(column.name, "an input of the model")
         values[column.name] = read = columns.read_column(sheet, name, column)[0]
-        known = sorted({*column.categories, *encoding.codes.get(column.name, ())})
+        known = encoding.categories(column)
         if known and len(new := pd.unique(read[lookup(read, known) < 0])):
             notice(
                 f"{sheet.name}: the model does not know these values of {name!r}, and treats "

@@ -1,6 +1,5 @@
 """Joining the records of a table's folds into one score for each task."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from tsa_jax.io.results import Record
 from tsa_jax.kinds.kind import MODEL, Scores
 from tsa_jax.kinds.tables.intervals import FACTORS, calibration_index
 from tsa_jax.kinds.tables.table_scoring import MODEL_ALONE
-from tsa_jax.training.evaluation import estimate
+from tsa_jax.training.evaluation import estimate, with_periods
 
 
 def pool(folds: Sequence[Record], by_date: bool, factor: float) -> Scores:
@@ -55,8 +54,7 @@ def pool(folds: Sequence[Record], by_date: bool, factor: float) -> Scores:
         held = [_coverage(folds, i, by_date, factor) for i in range(len(folds))]
         coverage = by_task(held)
         if by_date and len(folds) > 1:
-            margins = estimate(coverage).ci95, estimate(_period_means(held)).ci95
-            details["coverage90_ci95"] = math.hypot(*margins)
+            details["coverage90_ci95"] = with_periods(estimate(coverage).ci95, _period_means(held))
     by_period = {}
     if by_date:
         means = {name: _period_means(parts) for name, parts in each.items()}

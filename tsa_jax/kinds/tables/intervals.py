@@ -17,7 +17,7 @@ from tsa_jax.training.inference import COVERAGE_LEVEL, Answer
 FACTORS = 2 ** (np.arange(-8, 41) / 16)
 """The factors that calibration chooses among."""
 
-_UNCHANGED = int(np.searchsorted(FACTORS, 1))
+UNCHANGED = int(np.searchsorted(FACTORS, 1))
 _NORMAL_BOUND = 1.6448536269514722  # Of the central 90% interval, in standard deviations.
 _MOST_DEVIATIONS, _LEAST_COUNT = 7.0, 1e-6
 
@@ -105,12 +105,12 @@ def calibration_index(coverages: np.ndarray) -> int:
     as the coverage stays a standard error above that, since a few units may be easy by chance.
     """
     mean, count = coverages.mean(0), len(coverages)
-    if mean[_UNCHANGED] < COVERAGE_LEVEL:
+    if mean[UNCHANGED] < COVERAGE_LEVEL:
         return int(np.append(np.flatnonzero(mean >= COVERAGE_LEVEL), len(FACTORS) - 1)[0])
     if count < 2:
-        return _UNCHANGED
+        return UNCHANGED
     is_short = mean - coverages.std(0, ddof=1) / np.sqrt(count) < COVERAGE_LEVEL
-    return int(np.append(-1, np.flatnonzero(is_short[:_UNCHANGED]))[-1]) + 1
+    return int(np.append(-1, np.flatnonzero(is_short[:UNCHANGED]))[-1]) + 1
 
 
 def _counts(encoding: Encoding, found: Estimates) -> tuple[np.ndarray, np.ndarray]:

@@ -129,8 +129,7 @@ class Tables(TaskKind):
         names += [*(column.name for column in encoding.columns), *config.ignore_columns]
         text: dict[str, Sequence[Any]] = {"the names of columns": names}
         for column in encoding.columns:
-            known = sorted({*column.categories, *encoding.codes.get(column.name, ())})
-            text[f"the categories of {column.name!r}"] = known
+            text[f"the categories of {column.name!r}"] = encoding.categories(column)
         remarks = [
             "It also holds each input's mean, deviation, rough range and unit, but no task's name."
         ]

@@ -104,7 +104,7 @@ class FoldScorer:
             encoded = self._scores(split, {MODEL: ours.mean}, {}, in_units=False)[MODEL]
             record["log_scores"] = (encoded * self._encoding.scale**2).tolist()
         if coverages := self._coverages(split, ours):
-            record["coverage90"] = [row[list(FACTORS).index(1)] for row in coverages]
+            record["coverage90"] = [row[intervals.UNCHANGED] for row in coverages]
             if validated.coverages:
                 record["coverages"] = {"val": validated.coverages, "test": coverages}
             elif self._config.table_format > 1:
